@@ -173,22 +173,25 @@ cdef class Stepper:
             widths = {Slot(slot): width for slot, width in drawn_widths.items()}
             plan = self.make_plan(has_gradient, has_update, Terms(terms), widths)
             program = self.programs[variant] = Program(plan, self.device)
-        size = with_room_to_align(scratch_bytes(&program.plan, slots[SLOT_N]))
-        cdef View workspace = self.workspace_of(size)
+        cdef View workspace = self.workspace_for(program, slots[SLOT_N])
         with nogil:
             status = execute(
                 &self.device.context, &program.plan, slots, workspace.address, call.raw_stream
             )
         return self.device.check(status, "enqueuing kernels")
 
-    cdef View workspace_of(self, size_t size):
+    cdef View workspace_for(self, Program program, uint64_t n):
         """Scratch of our own spares each step two calls to the pool, and each graph two nodes."""
+        cdef size_t size = with_room_to_align(scratch_bytes(&program.plan, n))
         cdef size_t held = 0 if self.workspace is None else self.workspace.nbytes
         if self.workspace is None or size > held:
             if self.was_captured:
                 self.captured_workspaces.append(self.workspace)
             self.workspace = None  # freed first, which waits for the steps that use it
-            self.workspace = DeviceArray(max(size, held + held // 4), "uint8", self.device)
+            # Growing by quarters makes this rare, but no batch needs more than a whole chunk's.
+            most = with_room_to_align(scratch_bytes(&program.plan, INT32_MAX))
+            size = max(size, min(held + held // 4, most))
+            self.workspace = DeviceArray(size, "uint8", self.device)
         return self.workspace
 
     cdef int write_rate(self, Handle stream) except -1:

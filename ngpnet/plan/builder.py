@@ -13,7 +13,7 @@ from ngpnet.plan.sinks import Sink, gradient_sink
 from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES
 from ngpnet.rounding import floor_power_of_two
 
-SCRATCH_LIMIT = 960 * 2**20
+SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
 
 Arguments = dict[str, Argument]
 

@@ -115,3 +115,17 @@ def test_random_batch_sizes(ledger, place, backend, most_rows):
         assert ledger.bytes_in_use() <= 1.25 * in_use  # a trainer's scratch grows by quarters
     if backend == "cuda":
         assert ledger.reserved_by_a_real_pool() <= 2 * reserved
+
+
+@pytest.mark.backends("emulator")
+def test_a_trainers_scratch_grows_no_further_than_any_batch_needs(ledger, place):
+    chunk = place.limits.chunk_rows
+    x, target = on_device(place, *smooth_data(2 * chunk)[:2])
+
+    def held_after(*sizes):
+        trainer = small_trainer(place)
+        for n in sizes:
+            trainer.step(x[:n], target[:n])
+        return ledger.bytes_in_use()
+
+    assert held_after(chunk - 64) < held_after(chunk - 64, chunk) == held_after(2 * chunk)

@@ -44,3 +44,9 @@ def test_scratch_and_shared_memory_are_bounded(name, card, precision):
             for launch in schedule.launches:
                 assert launch.kernel.shared_bytes <= CARDS[card].shared_bytes
                 assert launch.kernel.threads in range(32, 1025, 32)
+
+
+def test_chunks_are_long_where_each_reads_back_a_gigabyte_of_gradient():
+    config = parse_field(3, 1, grid(16, 8, 22, 16, 1.3819), mlp(64, 2))
+    spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
+    assert plan_pass(spec, CARDS["sm_90"], Pass("backward", dparams=True)).large.chunk_rows == 2**19
