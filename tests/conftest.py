@@ -20,7 +20,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend", action="append", choices=BACKENDS, help="run only this back end's tests"
     )
-    parser.addoption("--shard", metavar="I/N", help="run only every Nth test, from the Ith on")
 
 
 def pytest_configure(config):
@@ -29,16 +28,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "huge: takes up to 20 GB of a GPU; too slow for a sanitizer")
 
 
-@pytest.hookimpl(trylast=True)  # so that shards divide what -k and -m have left
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--backend")
     items[:] = [item for item in items if _applies(item)]
     if chosen:
         config.hook.pytest_deselected(items=[i for i in items if _backend_of(i) not in chosen])
         items[:] = [item for item in items if _backend_of(item) in chosen]
-    if shard := config.getoption("--shard"):
-        index, count = map(int, shard.split("/"))
-        items[:] = items[index - 1 :: count]
 
 
 def _backend_of(item):

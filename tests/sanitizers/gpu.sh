@@ -46,8 +46,9 @@ check_shard() {
   number=$1 name=$logs/$tool.$1
   shift
   # shellcheck disable=SC2016
-  sanitize "$number" sh -c '"$@" && : > "$0"' "$name.passed" "$@" --shard "$number/$shards" \
-    > "$name.out" 2>&1 || fail "its status is $?; see $name.*"
+  sanitize "$number" sh -c '"$@" && : > "$0"' "$name.passed" "$@" -p tests.sanitizers.sharing \
+    --claims="$logs/$tool.claims" --shard="$number/$shards" > "$name.out" 2>&1 ||
+    fail "its status is $?; see $name.*"
   test -e "$name.passed" || fail "the tests did not pass; see $name.out"
   if ! grep -q "SUMMARY: 0 " "$name.log" || grep -q "SUMMARY: [1-9]" "$name.log"; then
     fail "$name.log is not clean"
@@ -73,7 +74,8 @@ for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
       ;;
   esac
 
-  rm -f "$logs/$tool".*
+  rm -rf "$logs/$tool".*
+  mkdir "$logs/$tool.claims"
   check_planted "$planted" &
   for number in $(seq "$shards"); do
     check_shard "$number" "$@" &
