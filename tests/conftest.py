@@ -14,6 +14,13 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 BACKENDS = ("cpu", "emulator", "cuda")
+MARKERS = (
+    "backends(*names): the back ends that a test runs on",
+    "emulate(card): the emulated card, or None for no emulator",
+    "huge: takes up to 20 GB of a GPU; racecheck leaves it out",
+    "repetitive: launches the same kernels hundreds of times; racecheck checks the first launches",
+    "unsanitized: exhausts or counts memory, of which a sanitizer takes its own share",
+)
 
 
 def pytest_addoption(parser):
@@ -23,9 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "backends(*names): the back ends that a test runs on")
-    config.addinivalue_line("markers", "emulate(card): the emulated card, or None for no emulator")
-    config.addinivalue_line("markers", "huge: takes up to 20 GB of a GPU; too slow for a sanitizer")
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
 
 
 def pytest_collection_modifyitems(config, items):

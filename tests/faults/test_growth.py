@@ -17,7 +17,9 @@ over_cycles = pytest.mark.parametrize(
     "cycles",
     [
         pytest.param(10_000, marks=pytest.mark.backends("cpu"), id="10000"),
-        pytest.param(10_000, marks=[pytest.mark.backends("cuda"), pytest.mark.huge], id="alone"),
+        pytest.param(
+            10_000, marks=[pytest.mark.backends("cuda"), pytest.mark.unsanitized], id="alone"
+        ),
         pytest.param(1000, marks=pytest.mark.backends("emulator"), id="1000"),
     ],
 )
@@ -93,7 +95,7 @@ def test_creating_and_destroying(ledger, place, cycles):
     "most_rows",
     [
         pytest.param(2**11, marks=pytest.mark.backends("cpu", "emulator")),
-        pytest.param(2**18, marks=[pytest.mark.backends("cuda"), pytest.mark.huge]),
+        pytest.param(2**18, marks=[pytest.mark.backends("cuda"), pytest.mark.repetitive]),
     ],
 )
 def test_random_batch_sizes(ledger, place, backend, most_rows):

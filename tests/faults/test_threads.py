@@ -29,6 +29,7 @@ def at_once(work):
 
 
 @pytest.mark.parametrize("streams", ["shared", "own_with_arrays", "own_with_pointers"])
+@pytest.mark.repetitive
 def test_one_field(device, backend, streams):
     def run_passes(field, thread, stream, repeats):
         n = ROWS[backend] * (thread + 1)
@@ -58,6 +59,7 @@ def test_one_field(device, backend, streams):
             np.testing.assert_array_equal(result, alone)
 
 
+@pytest.mark.repetitive
 def test_a_trainer_in_each_thread(device, backend):
     x, target, _ = smooth_data(ROWS[backend])
 

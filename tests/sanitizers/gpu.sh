@@ -7,9 +7,10 @@
 #   SANITIZE_SHARDS   how many processes share the tests; default: one for each core
 #   SANITIZE_LOGS     default: build/sanitize
 set -eu
+FIRST_LAUNCHES=40 # of a repetitive test, under racecheck: each takes it 10 ms to a second
 python=$1
 shift
-set -- "$python" -m pytest --backend cuda -m "not huge" "$@"
+set -- "$python" -m pytest --backend cuda "$@"
 shards=${SANITIZE_SHARDS:-$(nproc)}
 logs=${SANITIZE_LOGS:-build/sanitize}
 command -v compute-sanitizer > /dev/null || {
@@ -18,17 +19,19 @@ command -v compute-sanitizer > /dev/null || {
 }
 mkdir -p "$logs"
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 # the shards already fill the cores
 
 # sanitize NUMBER COMMAND...
 # Each shard has a sanitizer and ports of its own, since processes that share one wait for each other.
 # Tests provoke driver errors and failing child processes on purpose, so those are no reports.
+# Nor is a shard that never starts CUDA, as the others may have claimed every test.
 sanitize() {
   log=$logs/$tool.$1.log port=$((49152 + 10 * $1))
   shift
   # shellcheck disable=SC2086
   compute-sanitizer --tool "$tool" --log-file "$log" --error-exitcode 1 --show-backtrace device \
     --target-processes all --port "$port" --launch-timeout 600 \
-    --check-exit-code no $tool_options ${SANITIZE_OPTIONS:-} "$@"
+    --check-exit-code no --require-cuda-init no $tool_options ${SANITIZE_OPTIONS:-} "$@"
 }
 
 fail() {
@@ -53,21 +56,56 @@ check_shard() {
   if ! grep -q "SUMMARY: 0 " "$name.log" || grep -q "SUMMARY: [1-9]" "$name.log"; then
     fail "$name.log is not clean"
   fi
-  echo "$tool $number/$shards: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"
+  echo "$tool $number: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"
+}
+
+# count_tests COMMAND...
+count_tests() {
+  "$@" --collect-only --verbosity=-1 | grep -c ::
+}
+
+# check_shared COMMAND...
+check_shared() {
+  count_tests "$@" > /dev/null || return 0
+  for number in $(seq "$shards"); do
+    check_shard "$number" "$@" &
+  done
+  wait
+}
+
+# check_beginnings COMMAND...
+# The limit on launches holds for a whole process, so each test gets a process of its own.
+check_beginnings() {
+  tool_options="$tool_options --launch-count $FIRST_LAUNCHES"
+  count=$(count_tests "$@") || return 0
+  for lane in $(seq "$shards"); do
+    for number in $(seq $((shards + lane)) "$shards" $((shards + count))); do
+      check_shard "$number" "$@" --only-one
+    done &
+  done
+  wait
 }
 
 rm -f "$logs/failures"
 for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
+  # Until a stream is synchronised, the tools keep memory for each of its launches.
+  tool_options="--force-synchronization-limit 256"
   case $tool in
     none)
       "$@" -n "$shards" || fail "the tests did not pass"
       continue
       ;;
-    memcheck) tool_options="--report-api-errors no --padding 256" planted="Invalid __global__ write" ;;
-    # Only our kernels, and the tests' kernel around our device functions. The other tools must see
-    # every library's writes.
-    racecheck) tool_options="--kernel-name kns=ngpnet --kernel-name kne=user" planted="Race reported" ;;
-    initcheck) tool_options="" planted="Uninitialized __global__ memory read" ;;
+    memcheck)
+      tool_options="$tool_options --report-api-errors no --padding 256"
+      planted="Invalid __global__ write"
+      ;;
+    racecheck)
+      # Only our kernels, and the tests' kernel around our device functions. initcheck, in
+      # contrast, must see every library's writes.
+      tool_options="--kernel-name kns=ngpnet --kernel-name kne=user"
+      planted="Race reported"
+      ;;
+    initcheck) planted="Uninitialized __global__ memory read" ;;
     *)
       fail "no such tool"
       continue
@@ -77,9 +115,13 @@ for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
   rm -rf "$logs/$tool".*
   mkdir "$logs/$tool.claims"
   check_planted "$planted" &
-  for number in $(seq "$shards"); do
-    check_shard "$number" "$@" &
-  done
+  if [ "$tool" = racecheck ]; then
+    check_shared "$@" -m "not (unsanitized or huge or repetitive)"
+    check_beginnings "$@" -m repetitive
+  else
+    check_shared "$@" -m "not unsanitized"
+  fi
   wait
+  test -n "$(ls "$logs/$tool.claims")" || fail "no test ran"
 done
 test ! -e "$logs/failures"

@@ -22,7 +22,7 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     command = [sys.executable, "-m", "pytest", "-p", "sharing", "--claims=claims", "--shard"]
-    return lambda shard: subprocess.Popen([*command, shard], cwd=tmp_path)
+    return lambda *arguments: subprocess.Popen([*command, *arguments], cwd=tmp_path)
 
 
 def test_each_test_runs_once_and_a_failure_shows(start, tmp_path):
@@ -34,6 +34,12 @@ def test_each_test_runs_once_and_a_failure_shows(start, tmp_path):
 def test_a_process_goes_on_to_the_shares_of_absent_ones(start, tmp_path):
     start("2/3").wait()
     assert (tmp_path / "ran").read_text().split() == list("345678012")
+
+
+def test_each_process_can_take_one_test(start, tmp_path):
+    for _ in range(2):
+        start("1/1", "--only-one").wait()
+    assert (tmp_path / "ran").read_text().split() == ["0", "1"]
 
 
 def test_a_file_that_cannot_be_collected_fails_the_run(start, tmp_path):
