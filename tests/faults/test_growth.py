@@ -95,7 +95,7 @@ def test_creating_and_destroying(ledger, place, cycles):
     "most_rows",
     [
         pytest.param(2**11, marks=pytest.mark.backends("cpu", "emulator")),
-        pytest.param(2**18, marks=[pytest.mark.backends("cuda"), pytest.mark.repetitive]),
+        pytest.param(2**18, marks=[pytest.mark.backends("cuda"), pytest.mark.unsanitized]),
     ],
 )
 def test_random_batch_sizes(ledger, place, backend, most_rows):

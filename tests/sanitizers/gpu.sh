@@ -4,14 +4,14 @@
 #   SANITIZE_TOOLS    default: none memcheck racecheck initcheck. "none" is a plain run, which fills
 #                     the kernel cache, and shows whether a test fails only under a tool.
 #   SANITIZE_OPTIONS  more options for compute-sanitizer
-#   SANITIZE_SHARDS   how many processes share the tests; default: one for each core
+#   SANITIZE_SHARDS   how many processes share the tests; default: one for each core, and 4 for racecheck
 #   SANITIZE_LOGS     default: build/sanitize
 set -eu
 FIRST_LAUNCHES=40 # of a repetitive test, under racecheck: each takes it 10 ms to a second
 python=$1
 shift
 set -- "$python" -m pytest --backend cuda "$@"
-shards=${SANITIZE_SHARDS:-$(nproc)}
+cores=$(getconf _NPROCESSORS_ONLN) # nproc would answer with OMP_NUM_THREADS
 logs=${SANITIZE_LOGS:-build/sanitize}
 command -v compute-sanitizer > /dev/null || {
   echo "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit" >&2
@@ -88,6 +88,7 @@ check_beginnings() {
 
 rm -f "$logs/failures"
 for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
+  shards=${SANITIZE_SHARDS:-$cores}
   # Until a stream is synchronised, the tools keep memory for each of its launches.
   tool_options="--force-synchronization-limit 256"
   case $tool in
@@ -104,6 +105,7 @@ for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
       # contrast, must see every library's writes.
       tool_options="--kernel-name kns=ngpnet --kernel-name kne=user"
       planted="Race reported"
+      shards=${SANITIZE_SHARDS:-4} # the GPU bounds it, and each shard has threads of its own
       ;;
     initcheck) planted="Uninitialized __global__ memory read" ;;
     *)
