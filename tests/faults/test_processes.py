@@ -89,5 +89,6 @@ def test_no_pointer_is_pickled_into_another_process():
             pickle.dumps(holder)
 
 
+@pytest.mark.threaded
 def test_exit_with_work_in_flight(backend):
     run_in_child("exit_with_work_in_flight", backend, status=7)

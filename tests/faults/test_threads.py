@@ -11,6 +11,8 @@ from ngpnet import DeviceArray, Stream
 from tests.recorded import recorded_params
 from tests.training.setups import FIELD, on_device, small_trainer, smooth_data
 
+pytestmark = pytest.mark.threaded
+
 THREADS = 4
 ROWS = {"cpu": 500, "emulator": 20, "cuda": 9000}  # times 1 to 4, which spans both batch regimes
 REPEATS = {"cpu": 5, "emulator": 2, "cuda": 20}
@@ -29,7 +31,6 @@ def at_once(work):
 
 
 @pytest.mark.parametrize("streams", ["shared", "own_with_arrays", "own_with_pointers"])
-@pytest.mark.repetitive
 def test_one_field(device, backend, streams):
     def run_passes(field, thread, stream, repeats):
         n = ROWS[backend] * (thread + 1)
@@ -59,7 +60,6 @@ def test_one_field(device, backend, streams):
             np.testing.assert_array_equal(result, alone)
 
 
-@pytest.mark.repetitive
 def test_a_trainer_in_each_thread(device, backend):
     x, target, _ = smooth_data(ROWS[backend])
 

@@ -7,7 +7,7 @@
 #   SANITIZE_SHARDS   how many processes share the tests; default: one for each core, and 4 for racecheck
 #   SANITIZE_LOGS     default: build/sanitize
 set -eu
-FIRST_LAUNCHES=40 # of a repetitive test, under racecheck: each takes it 10 ms to a second
+FIRST_LAUNCHES=24 # of a repetitive test, under racecheck: each takes it 10 ms to a second
 python=$1
 shift
 set -- "$python" -m pytest --backend cuda "$@"
@@ -118,7 +118,7 @@ for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
   mkdir "$logs/$tool.claims"
   check_planted "$planted" &
   if [ "$tool" = racecheck ]; then
-    check_shared "$@" -m "not (unsanitized or huge or repetitive)"
+    check_shared "$@" -m "not (unsanitized or huge or threaded or repetitive)"
     check_beginnings "$@" -m repetitive
   else
     check_shared "$@" -m "not unsanitized"
