@@ -4,7 +4,7 @@
 #   SANITIZE_TOOLS    default: none memcheck racecheck initcheck. "none" is a plain run, which fills
 #                     the kernel cache, and shows whether a test fails only under a tool.
 #   SANITIZE_OPTIONS  more options for compute-sanitizer
-#   SANITIZE_SHARDS   how many processes share the tests; default: one for each core, and 4 for racecheck
+#   SANITIZE_SHARDS   how many processes share the tests; default: one a core, and 4 for racecheck
 #   SANITIZE_LOGS     default: build/sanitize
 set -eu
 FIRST_LAUNCHES=24 # of a repetitive test, under racecheck: each takes it 10 ms to a second
@@ -24,12 +24,11 @@ export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 # the shards already fill the co
 # sanitize NUMBER COMMAND...
 # Each shard has a sanitizer and ports of its own, since processes that share one wait for each other.
 # Tests provoke driver errors and failing child processes on purpose, so those are no reports.
-# Nor is a shard that never starts CUDA, as the others may have claimed every test.
 sanitize() {
   log=$logs/$tool.$1.log port=$((49152 + 10 * $1))
   shift
   # shellcheck disable=SC2086
-  compute-sanitizer --tool "$tool" --log-file "$log" --error-exitcode 1 --show-backtrace device \
+  compute-sanitizer --tool "$tool" --log-file "$log" --show-backtrace device \
     --target-processes all --port "$port" --launch-timeout 600 \
     --check-exit-code no --require-cuda-init no $tool_options ${SANITIZE_OPTIONS:-} "$@"
 }
@@ -44,16 +43,17 @@ check_planted() {
 }
 
 # check_shard NUMBER COMMAND...
-# The sanitizer's own status can be 0 although its target died, so pytest's is kept apart.
+# The sanitizer's own status can be 0 although its target died, and 1 although all went well. So its
+# log decides, with pytest's status. A shard that finds every test claimed never starts CUDA.
 check_shard() {
   number=$1 name=$logs/$tool.$1
   shift
   # shellcheck disable=SC2016
   sanitize "$number" sh -c '"$@" && : > "$0"' "$name.passed" "$@" -p tests.sanitizers.sharing \
-    --claims="$logs/$tool.claims" --shard="$number/$shards" > "$name.out" 2>&1 ||
-    fail "its status is $?; see $name.*"
+    --claims="$logs/$tool.claims" --shard="$number/$shards" > "$name.out" 2>&1 || true
   test -e "$name.passed" || fail "the tests did not pass; see $name.out"
-  if ! grep -q "SUMMARY: 0 " "$name.log" || grep -q "SUMMARY: [1-9]" "$name.log"; then
+  if ! grep -q -e "SUMMARY: 0 " -e "before first instrumented API call" "$name.log" ||
+    grep -q "SUMMARY: [1-9]" "$name.log"; then
     fail "$name.log is not clean"
   fi
   echo "$tool $number: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"

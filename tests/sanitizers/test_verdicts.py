@@ -1,0 +1,65 @@
+"""What gpu.sh concludes from logs, with stand-ins for compute-sanitizer and for pytest."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SANITIZER = """#!/bin/sh
+while [ "${1#--}" != "$1" ]; do
+  [ "$1" = --log-file ] && log=$2
+  shift 2
+done
+case "$*" in *planted*) echo "$PLANTED_LOG" ;; *) echo "$LOG" ;; esac > "$log"
+"$@"
+exit "$SANITIZER_STATUS"
+"""
+PYTHON = """#!/bin/sh
+for argument; do
+  case $argument in
+    --collect-only) echo "$COLLECTED"; exit ;;
+    --claims=*) : > "${argument#*=}/test" ;;
+  esac
+done
+exit "$PYTEST_STATUS"
+"""
+CLEAN = {
+    "LOG": "========= RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
+    "PLANTED_LOG": "========= Error: Race reported between Write access at ngpnet_snippet+0x90",
+    "COLLECTED": "tests/test_one.py::test",
+    "SANITIZER_STATUS": "0",
+    "PYTEST_STATUS": "0",
+}
+HAZARD = "========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)"
+IDLE = "========= Target application terminated before first instrumented API call"
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({}, None),
+        ({"LOG": IDLE}, None),
+        ({"SANITIZER_STATUS": "1"}, None),
+        ({"LOG": HAZARD}, "is not clean"),
+        ({"LOG": f"{CLEAN['LOG']}\n{HAZARD}"}, "is not clean"),
+        ({"LOG": "========= COMPUTE-SANITIZER"}, "is not clean"),
+        ({"PYTEST_STATUS": "1"}, "the tests did not pass"),
+        ({"PLANTED_LOG": CLEAN["LOG"]}, "it missed a planted fault"),
+        ({"COLLECTED": ""}, "no test ran"),
+    ],
+)
+def test_the_verdict(tmp_path, changes, complaint):
+    for name, script in {"compute-sanitizer": SANITIZER, "python": PYTHON}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SANITIZE_TOOLS": "racecheck"}
+    done = subprocess.run(
+        ["sh", Path(__file__).with_name("gpu.sh"), tmp_path / "python"],
+        cwd=tmp_path,
+        env=settings | CLEAN | changes,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode != 0) == bool(complaint), done.stderr
+    assert (complaint or "") in done.stderr
