@@ -9,7 +9,9 @@ from ngpnet_api cimport *
 from ngpnet._c_checks cimport *
 from ngpnet._context cimport Context, Visit, enter, leave
 from ngpnet._driver cimport *
-from ngpnet._program cimport Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align
+from ngpnet._program cimport (
+    Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align, workspace_up_to
+)
 
 cdef dict DTYPES = {
     "float16": NGPNET_FLOAT16, "bfloat16": NGPNET_BFLOAT16, "float32": NGPNET_FLOAT32,
@@ -137,11 +139,10 @@ cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
         for variant in range(VARIANTS):
             plan = api.plans[kind][variant] if prepared >> variant & 1 else NULL
             if plan:
-                most = max(most, scratch_bytes(plan, n))
-                most = max(most, scratch_bytes(plan, min(n, plan.small_rows)))
+                most = max(most, workspace_up_to(plan, n))
     if not any_prepared:
         return not_prepared(b"the field", 0)
-    size[0] = with_room_to_align(most)
+    size[0] = most
     return NGPNET_OK
 
 

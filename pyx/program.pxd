@@ -55,6 +55,7 @@ cdef inline Address aligned(Address address) noexcept nogil:
 
 
 cdef size_t scratch_bytes(const Plan* plan, int64_t n) noexcept nogil
+cdef size_t workspace_up_to(const Plan* plan, int64_t n) noexcept nogil
 cdef Status execute(
     const Context* context, const Plan* plan, uint64_t* slots, Address workspace, Handle stream
 ) noexcept nogil

@@ -48,6 +48,12 @@ cdef size_t scratch_bytes(const Plan* plan, int64_t n) noexcept nogil:
     return schedule.scratch_fixed + schedule.scratch_per_tile * tiles
 
 
+cdef size_t workspace_up_to(const Plan* plan, int64_t n) noexcept nogil:
+    """Serves every batch of up to `n` rows. The last small one may need more than a large one."""
+    cdef size_t most = max(scratch_bytes(plan, min(n, plan.small_rows)), scratch_bytes(plan, n))
+    return with_room_to_align(most)
+
+
 cdef inline const Schedule* schedule_for(const Plan* plan, int64_t n) noexcept nogil:
     return &plan.small if n <= plan.small_rows else &plan.large
 
@@ -148,8 +154,7 @@ def workspace_bytes(plan, int64_t n):
     translate_sizes(&sizes.small, plan.small or plan.large)
     translate_sizes(&sizes.large, plan.large)
     sizes.small_rows = plan.small_rows
-    most = max(scratch_bytes(&sizes, min(n, sizes.small_rows)), scratch_bytes(&sizes, n))
-    return with_room_to_align(most)
+    return workspace_up_to(&sizes, n)
 
 
 cdef int translate_sizes(Schedule* to, schedule) except -1:

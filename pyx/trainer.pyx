@@ -9,7 +9,7 @@ from ngpnet._cpu_trainer cimport CpuTrainer
 from ngpnet._device cimport Device, get_device
 from ngpnet._driver cimport *
 from ngpnet._loss cimport MOST_TERMS, Loss, LossCells, wait_for_all_streams
-from ngpnet._program cimport Program, execute, scratch_bytes, with_room_to_align
+from ngpnet._program cimport Program, execute, scratch_bytes, with_room_to_align, workspace_up_to
 from ngpnet._stream cimport Stream
 from ngpnet._view cimport View
 
@@ -189,8 +189,7 @@ cdef class Stepper:
                 self.captured_workspaces.append(self.workspace)
             self.workspace = None  # freed first, which waits for the steps that use it
             # Growing by quarters makes this rare, but no batch needs more than a whole chunk's.
-            most = with_room_to_align(scratch_bytes(&program.plan, INT32_MAX))
-            size = max(size, min(held + held // 4, most))
+            size = max(size, min(held + held // 4, workspace_up_to(&program.plan, INT32_MAX)))
             self.workspace = DeviceArray(size, "uint8", self.device)
         return self.workspace
 
