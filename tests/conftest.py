@@ -19,7 +19,7 @@ MARKERS = (
     "emulate(card): the emulated card, or None for no emulator",
     "huge: takes up to 20 GB of a GPU; racecheck leaves it out",
     "repetitive: launches the same kernels hundreds of times; racecheck checks the first launches",
-    "threaded: launches from several threads at once, of which racecheck can lose track",
+    "threaded: launches from several threads at once; racecheck leaves it out",
     "unsanitized: exhausts or counts memory, of which a sanitizer takes its own share",
 )
 
