@@ -37,7 +37,13 @@ WIDE_JACOBIAN = Case("19_by_18", 18, None, mlp(16, 1, "Tanh"), 19)
 
 short_batches = pytest.mark.parametrize("n", [0, 1, 255, 257])
 long_batches = pytest.mark.parametrize(
-    "n", [1301, pytest.param(HUGE_ROWS, marks=[pytest.mark.huge, pytest.mark.backends("cuda")])]
+    "n",
+    [
+        1301,
+        # These take a GPU's large regime, as a huge batch does, and racecheck can check them whole.
+        pytest.param(25_013, marks=pytest.mark.backends("cuda")),
+        pytest.param(HUGE_ROWS, marks=[pytest.mark.huge, pytest.mark.backends("cuda")]),
+    ],
 )
 
 
