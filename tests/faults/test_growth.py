@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 
 import numpy as np
@@ -12,14 +13,13 @@ from ngpnet import DeviceArray, Stream
 from tests.training.setups import on_device, small_trainer, smooth_data
 
 LAPS = 4
+long_on_a_gpu = [pytest.mark.backends("cuda"), pytest.mark.alone, pytest.mark.repetitive]
 # The emulator's allocations are slow, and waits on a GPU that other tests use are slower.
 over_cycles = pytest.mark.parametrize(
     "cycles",
     [
         pytest.param(10_000, marks=pytest.mark.backends("cpu"), id="10000"),
-        pytest.param(
-            10_000, marks=[pytest.mark.backends("cuda"), pytest.mark.unsanitized], id="alone"
-        ),
+        pytest.param(10_000, marks=long_on_a_gpu, id="alone"),
         pytest.param(1000, marks=pytest.mark.backends("emulator"), id="1000"),
     ],
 )
@@ -56,8 +56,10 @@ def assert_no_growth(ledger, work, items):
         assert (ledger and ledger.counts()) == counts  # before any garbage is collected
         readings.append(host_memory())
     blocks, heap_bytes = np.diff(readings, axis=0).T
-    assert blocks.min() < 50 and heap_bytes.min() < 4096, readings
-    assert blocks.sum() < 2000 and heap_bytes.sum() < 8 * 2**20, readings
+    assert blocks.min() < 50 and blocks.sum() < 2000, readings
+    # compute-sanitizer keeps its records in the same heap, and initcheck's keep growing.
+    if not os.environ.get("UNDER_COMPUTE_SANITIZER"):
+        assert heap_bytes.min() < 4096 and heap_bytes.sum() < 8 * 2**20, readings
 
 
 @pytest.fixture
@@ -74,7 +76,7 @@ def test_creating_and_destroying(ledger, place, cycles):
 
     def cycle(number):
         field = ngpnet.Field(2, encoding={"otype": "Identity"}, device=place, stream=Stream(place))
-        source, y = DeviceArray((16, 2), device=place), DeviceArray((16, 2), device=place)
+        source, y = DeviceArray.zeros((16, 2), device=place), DeviceArray((16, 2), device=place)
         field.forward(16, source, None, y[:])
         y.__dlpack__()
         if number % 2:  # the others are only dropped
@@ -95,7 +97,7 @@ def test_creating_and_destroying(ledger, place, cycles):
     "most_rows",
     [
         pytest.param(2**11, marks=pytest.mark.backends("cpu", "emulator")),
-        pytest.param(2**18, marks=[pytest.mark.backends("cuda"), pytest.mark.unsanitized]),
+        pytest.param(2**18, marks=long_on_a_gpu),
     ],
 )
 def test_random_batch_sizes(ledger, place, backend, most_rows):

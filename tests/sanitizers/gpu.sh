@@ -7,7 +7,7 @@
 #   SANITIZE_SHARDS   how many processes share the tests; default: one a core, and 4 for racecheck
 #   SANITIZE_LOGS     default: build/sanitize
 set -eu
-FIRST_LAUNCHES=24 # of a repetitive test, under racecheck: each takes it 10 ms to a second
+FIRST_LAUNCHES=24 # of a repetitive or huge test, under racecheck: each takes it up to seconds
 python=$1
 shift
 set -- "$python" -m pytest --backend cuda "$@"
@@ -25,11 +25,11 @@ export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 # the shards already fill the co
 # Each shard has a sanitizer and ports of its own, since processes that share one wait for each other.
 # Tests provoke driver errors and failing child processes on purpose, so those are no reports.
 sanitize() {
-  log=$logs/$tool.$1.log port=$((49152 + 10 * $1))
+  log=$logs/$tool.$group.$1.log port=$((49152 + 10 * $1))
   shift
   # shellcheck disable=SC2086
-  compute-sanitizer --tool "$tool" --log-file "$log" --show-backtrace device \
-    --target-processes all --port "$port" --launch-timeout 600 \
+  UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --tool "$tool" --log-file "$log" \
+    --show-backtrace device --target-processes all --port "$port" --launch-timeout 600 \
     --check-exit-code no --require-cuda-init no $tool_options ${SANITIZE_OPTIONS:-} "$@"
 }
 
@@ -38,15 +38,16 @@ fail() {
 }
 
 check_planted() {
-  sanitize 0 "$python" -m tests.sanitizers.planted "$tool" > "$logs/$tool.0.out" 2>&1 || true
-  grep -q "$1" "$logs/$tool.0.log" || fail "it missed a planted fault; see $logs/$tool.0.*"
+  group=planted name=$logs/$tool.planted.0
+  sanitize 0 "$python" -m tests.sanitizers.planted "$tool" > "$name.out" 2>&1 || true
+  grep -q "$1" "$name.log" || fail "it missed a planted fault; see $name.*"
 }
 
 # check_shard NUMBER COMMAND...
 # The sanitizer's own status can be 0 although its target died, and 1 although all went well. So its
 # log decides, with pytest's status. A shard that finds every test claimed never starts CUDA.
 check_shard() {
-  number=$1 name=$logs/$tool.$1
+  number=$1 name=$logs/$tool.$group.$1
   shift
   # shellcheck disable=SC2016
   sanitize "$number" sh -c '"$@" && : > "$0"' "$name.passed" "$@" -p tests.sanitizers.sharing \
@@ -56,7 +57,7 @@ check_shard() {
     grep -q "SUMMARY: [1-9]" "$name.log"; then
     fail "$name.log is not clean"
   fi
-  echo "$tool $number: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"
+  echo "$tool $group $number: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"
 }
 
 # count_tests COMMAND...
@@ -66,8 +67,8 @@ count_tests() {
 
 # check_shared COMMAND...
 check_shared() {
-  count_tests "$@" > /dev/null || return 0
-  for number in $(seq "$shards"); do
+  count=$(count_tests "$@") || return 0
+  for number in $(seq $((count < shards ? count : shards))); do
     check_shard "$number" "$@" &
   done
   wait
@@ -85,6 +86,28 @@ check_beginnings() {
   done
   wait
 }
+
+# check_group NAME MARKERS COMMAND...
+check_group() (
+  group=$1 markers=$2
+  shift 2
+  case $tool/$group in
+    */alone) shards=1 ;;
+    racecheck/huge | racecheck/threaded)
+      # Without a limit, the tool can keep tens of GB for the launches that these tests enqueue.
+      tool_options="$tool_options --force-synchronization-limit 2"
+      ;;
+  esac
+  if [ "$tool/$group" = racecheck/threaded ]; then
+    export SANITIZE_IN_TURNS=1 # see turns.py
+  fi
+  if [ "$tool" = racecheck ]; then
+    check_shared "$@" -m "$markers and not (huge or repetitive)"
+    check_beginnings "$@" -m "$markers and (huge or repetitive)"
+  else
+    check_shared "$@" -m "$markers"
+  fi
+)
 
 rm -f "$logs/failures"
 for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
@@ -117,13 +140,11 @@ for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
   rm -rf "$logs/$tool".*
   mkdir "$logs/$tool.claims"
   check_planted "$planted" &
-  if [ "$tool" = racecheck ]; then
-    check_shared "$@" -m "not (unsanitized or huge or threaded or repetitive)"
-    check_beginnings "$@" -m repetitive
-  else
-    check_shared "$@" -m "not unsanitized"
-  fi
+  check_group ordinary "not (huge or threaded or alone)" "$@"
   wait
+  for marker in threaded huge alone; do
+    check_group "$marker" "$marker" "$@"
+  done
   test -n "$(ls "$logs/$tool.claims")" || fail "no test ran"
 done
 test ! -e "$logs/failures"

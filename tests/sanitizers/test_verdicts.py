@@ -1,5 +1,6 @@
 """What gpu.sh concludes from logs, with stand-ins for compute-sanitizer and for pytest."""
 
+import itertools
 import os
 import subprocess
 from pathlib import Path
@@ -21,6 +22,8 @@ for argument; do
     --collect-only) echo "$COLLECTED"; exit ;;
     --claims=*) : > "${argument#*=}/test" ;;
   esac
+  [ "$previous" = -m ] && [ "$argument" != pytest ] && echo "$argument" >> selections
+  previous=$argument
 done
 exit "$PYTEST_STATUS"
 """
@@ -33,6 +36,20 @@ CLEAN = {
 }
 HAZARD = "========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)"
 IDLE = "========= Target application terminated before first instrumented API call"
+
+
+def run_script(folder, changes):
+    for name, script in {"compute-sanitizer": SANITIZER, "python": PYTHON}.items():
+        (folder / name).write_text(script)
+        (folder / name).chmod(0o755)
+    settings = {"PATH": f"{folder}:{os.environ['PATH']}", "SANITIZE_TOOLS": "racecheck"}
+    return subprocess.run(
+        ["sh", Path(__file__).with_name("gpu.sh"), folder / "python"],
+        cwd=folder,
+        env=settings | CLEAN | changes,
+        capture_output=True,
+        text=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,16 +67,17 @@ IDLE = "========= Target application terminated before first instrumented API ca
     ],
 )
 def test_the_verdict(tmp_path, changes, complaint):
-    for name, script in {"compute-sanitizer": SANITIZER, "python": PYTHON}.items():
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SANITIZE_TOOLS": "racecheck"}
-    done = subprocess.run(
-        ["sh", Path(__file__).with_name("gpu.sh"), tmp_path / "python"],
-        cwd=tmp_path,
-        env=settings | CLEAN | changes,
-        capture_output=True,
-        text=True,
-    )
+    done = run_script(tmp_path, changes)
     assert (done.returncode != 0) == bool(complaint), done.stderr
     assert (complaint or "") in done.stderr
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
+def test_no_markers_leave_a_test_out(tmp_path, tool):
+    run_script(tmp_path, {"SANITIZE_TOOLS": tool})
+    selections = (tmp_path / "selections").read_text().splitlines()
+    selections.remove("tests.sanitizers.planted")
+    markers = "alone", "huge", "repetitive", "threaded"
+    for present in itertools.product([False, True], repeat=len(markers)):
+        marks = dict(zip(markers, present, strict=True))
+        assert any(eval(selection, {}, marks) for selection in selections), marks
