@@ -23,7 +23,7 @@ from tests.field.cases import (
     over,
     reading,
 )
-from tests.field.subject import Subject
+from tests.field.subject import ROWS, Subject
 from tests.reference import loss_and_gradient
 from tests.reference.objective import jacobian
 from tests.training.problems import SURFACE, Problem
@@ -41,7 +41,7 @@ long_batches = pytest.mark.parametrize(
     [
         1301,
         # These take a GPU's large regime, as a huge batch does, and racecheck can check them whole.
-        pytest.param(25_013, marks=pytest.mark.backends("cuda")),
+        pytest.param(ROWS["large"]["cuda"], marks=pytest.mark.backends("cuda")),
         pytest.param(HUGE_ROWS, marks=[pytest.mark.huge, pytest.mark.backends("cuda")]),
     ],
 )
