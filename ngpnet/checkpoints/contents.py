@@ -6,6 +6,7 @@ import json
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ngpnet._array import DeviceArray
 from ngpnet._device import get_device
 from ngpnet.checkpoints.files import FilePath
 from ngpnet.checkpoints.format import Checkpoint, open_checkpoint, write_checkpoint
@@ -15,7 +16,8 @@ from ngpnet.config.limits import MAX_CONFIG_BYTES
 from ngpnet.dtypes import FLOAT_TYPES
 from ngpnet.layout import Layout, build_layout
 from ngpnet.optimizers import parse_optimizer
-from ngpnet.optimizers.placement import Placement
+from ngpnet.optimizers.memory import Tensor
+from ngpnet.optimizers.placement import Placement, Stored
 
 if TYPE_CHECKING:
     from ngpnet.model import Model
@@ -28,20 +30,17 @@ _FIELD_KEYS = ("n_input_dims", "n_output_dims", "encoding", "network")
 
 def save_model(model: Model, path: FilePath) -> None:
     model.synchronize()
-    write_checkpoint(path, _model_records(model), {"params": model._inference_params.numpy()})
+    write_checkpoint(path, _model_records(model), {"params": _weights(model._inference_params)})
 
 
 def save_trainer(trainer: Trainer, path: FilePath) -> None:
     """The file is also a model's, so `params` is the inference weights here too."""
-    model, memory = trainer.model, trainer._memory
+    model = trainer.model
     model.synchronize()
-    root = memory.placement.root.stage
-    tensors = memory.read() | {"params": model._params.numpy()}
-    if root.averages:
-        tensors |= {"trainer.params": tensors["params"], "params": model._inference_params.numpy()}
+    tensors = _training_tensors(trainer) | {"params": _weights(model._inference_params)}
     record = {
         "loss": {"otype": trainer._loss_name},
-        "optimizer": root.config,
+        "optimizer": trainer._memory.placement.root.stage.config,
         "learning_rate": trainer.learning_rate,
     }
     write_checkpoint(path, _model_records(model) | {"trainer": record}, tensors)
@@ -66,12 +65,21 @@ def load_trainer(
         _check_optimizer(checkpoint, record["optimizer"], model.field.spec.layout)
         trainer = trainer_type(model, record["loss"], record["optimizer"])
         trainer.learning_rate = record["learning_rate"]
-        memory = trainer._memory
-        if memory.placement.root.stage.averages:
-            model.params.copy_from(checkpoint.tensor("trainer.params", model.params.shape))
-        blank = memory.read().items()
-        memory.write({name: checkpoint.tensor(name, a.shape, a.dtype.name) for name, a in blank})
+        for name, tensor in _training_tensors(trainer).items():
+            checkpoint.read_into(name, tensor)
     return trainer
+
+
+def _weights(array: DeviceArray) -> Tensor:
+    return Tensor(array, Stored(0, "float32", array.size))
+
+
+def _training_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    """What a trainer's file holds beyond a model's."""
+    tensors = trainer._memory.tensors()
+    if trainer._memory.placement.root.stage.averages:
+        tensors["trainer.params"] = _weights(trainer.model._params)
+    return tensors
 
 
 def _model_records(model: Model) -> dict[str, Any]:
@@ -94,7 +102,7 @@ def _read_model(model_type: type[Model], checkpoint: Checkpoint, device: Any) ->
         _check_understood(config[part], parsed.to_dict()[part], part)
     layout = build_layout(parsed)
     _check_levels(checkpoint, _level_table(layout))
-    params = checkpoint.tensor("params", (layout.n_params,))
+    checkpoint.check_tensor("params", (layout.n_params,), "float32")
 
     keys = Keys(record, "model")
     seed = keys.integer("seed", None, 0, 2**64 - 1)
@@ -102,7 +110,7 @@ def _read_model(model_type: type[Model], checkpoint: Checkpoint, device: Any) ->
     model = model_type(*arguments, seed=seed, precision=precision, device=device)
     if record["active_levels"] is not None:
         model.active_levels = keys.integer("active_levels", None)
-    model.set_params(params)
+    checkpoint.read_into("params", _weights(model._params))
     return model
 
 
@@ -111,8 +119,7 @@ def _check_optimizer(checkpoint: Checkpoint, config: object, layout: Layout) -> 
     root = parse_optimizer(config)
     _check_understood(config, root.config, "optimizer")
     for name, at in Placement(root, layout).stored.items():
-        shape = (at.rows, at.length) if at.rows > 1 else (at.length,)
-        checkpoint.check_tensor(name, shape, at.dtype)
+        checkpoint.check_tensor(name, at.shape, at.dtype)
 
 
 def _check_understood(saved: object, canonical: Any, where: str) -> None:

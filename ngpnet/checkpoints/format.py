@@ -1,21 +1,27 @@
-"""A checkpoint as a file: safetensors, with a format version and JSON in its metadata."""
+"""A checkpoint as a file: safetensors, with a format version and JSON in its metadata.
+
+The file is the header's length in 8 bytes, the header in JSON, and the tensors. The library checks
+a file for us, but its writer needs all tensors on the host at once and its reader maps them all.
+So the values pass through here, a piece at a time.
+"""
 
 import importlib.metadata
 import json
+import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from ngpnet.checkpoints.files import FilePath, naming, replacing
 from ngpnet.config.limits import MAX_CHECKPOINT_HEADER_BYTES, MAX_CONFIG_BYTES
+from ngpnet.dtypes import ITEM_BYTES
+from ngpnet.optimizers.memory import Tensor
 
 FORMAT = "ngpnet"
 VERSION = 1
@@ -24,29 +30,36 @@ _DTYPE_CODES = {"float32": "F32", "uint16": "U16", "uint32": "U32", "uint64": "U
 
 
 def write_checkpoint(
-    path: FilePath, records: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]
+    path: FilePath, records: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     metadata = {"format": FORMAT, "format_version": str(VERSION)}
     metadata |= {key: json.dumps(record) for key, record in records.items()}
     with suppress(importlib.metadata.PackageNotFoundError):  # a checkout that is not installed
         metadata["written_by"] = json.dumps(importlib.metadata.version("ngpnet"))
-    dense = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    with replacing(path) as partial:
-        try:
-            save_file(dense, partial, metadata)
-        except SafetensorError as error:  # which holds the system's error only as text
-            if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
-                raise
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+    # The widest types come first, so that every tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-ITEM_BYTES[tensors[name].at.dtype], name))
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        shape, dtype = tensors[name].at.shape, tensors[name].at.dtype
+        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        header[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.writelines(piece.data for piece in tensors[name].read())
 
 
 class Checkpoint:
     """An open file of a version that we can read."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: BinaryIO, header_bytes: int) -> None:
         self._file = file
-        self._tensor_names = set(file.keys())
-        self._metadata: dict[str, str] = file.metadata() or {}
+        self._tensors: dict[str, Any] = json.loads(file.read(header_bytes).decode())
+        self._metadata: dict[str, str] = self._tensors.pop("__metadata__", None) or {}
+        self._data_start = file.tell()
         if self._metadata.get("format") != FORMAT:
             raise ValueError("it is a safetensors file, but not an ngpnet checkpoint")
         version = self.record("format_version", int)
@@ -69,15 +82,21 @@ class Checkpoint:
                 return value
         raise ValueError(f'its metadata "{key}" is missing or damaged')
 
-    def tensor(self, name: str, shape: tuple[int, ...], dtype: str = "float32") -> NDArray[Any]:
-        self.check_tensor(name, shape, dtype)
-        return np.asarray(self._file.get_tensor(name))
+    def read_into(self, name: str, tensor: Tensor) -> None:
+        def next_values(count: int) -> NDArray[Any]:
+            size = count * ITEM_BYTES[tensor.at.dtype]
+            if len(data := self._file.read(size)) < size:
+                raise ValueError("it was truncated while it was being read")
+            return np.frombuffer(data, tensor.at.dtype)
+
+        self.check_tensor(name, tensor.at.shape, tensor.at.dtype)
+        self._file.seek(self._data_start + self._tensors[name]["data_offsets"][0])
+        tensor.write(next_values)
 
     def check_tensor(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
-        if name not in self._tensor_names:
+        if not isinstance(entry := self._tensors.get(name), dict):
             raise ValueError(f'it has no tensor "{name}"')
-        header = self._file.get_slice(name)
-        found = f"{header.get_dtype()} {list(header.get_shape())}"
+        found = f"{entry['dtype']} {entry['shape']}"
         needed = f"{_DTYPE_CODES[dtype]} {list(shape)}"
         if found != needed:
             raise ValueError(f'its tensor "{name}" is {found}, but its config needs {needed}')
@@ -86,17 +105,16 @@ class Checkpoint:
 @contextmanager
 def open_checkpoint(path: FilePath) -> Iterator[Checkpoint]:
     """A ValueError in the `with` block gets the file's name put before it."""
-    with Path(path).open("rb") as plain:  # also for the usual OSError, which the library lacks
-        header_bytes = int.from_bytes(plain.read(8), "little")
-    with naming(path):
+    with Path(path).open("rb") as file, naming(path):
+        header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > MAX_CHECKPOINT_HEADER_BYTES:
             raise _foreign(f"its header would have more than {MAX_CHECKPOINT_HEADER_BYTES} bytes")
         try:
-            file = safe_open(os.fspath(path), framework="numpy")
+            safe_open(os.fspath(path), framework="numpy")
         except SafetensorError as error:
             raise _foreign(str(error)) from None
-        with file:
-            yield Checkpoint(file)
+        # All comes through one handle, so a save that replaces the file cannot mix two of them.
+        yield Checkpoint(file, header_bytes)
 
 
 def _foreign(cause: str) -> ValueError:

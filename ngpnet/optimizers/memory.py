@@ -1,6 +1,7 @@
 """A trainer's two buffers on the device, and their contents by name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,37 @@ from numpy.typing import NDArray
 
 from ngpnet._array import DeviceArray
 from ngpnet.layout import Layout
-from ngpnet.optimizers.placement import Placement
+from ngpnet.optimizers.placement import Placement, Stored
 from ngpnet.optimizers.state import TRAINING_STATE, Stage
 
 COUNTERS = ("seed", "steps", "skipped_steps")
+PIECE_LENGTH = 2**20  # the most values of a tensor that are on the host at once
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Values in `buffer`, which travel to and from the host in pieces, in row-major order."""
+
+    buffer: DeviceArray
+    at: Stored
+
+    def read(self) -> Iterator[NDArray[Any]]:
+        for piece in self._pieces():
+            yield piece.numpy().view(self.at.dtype)
+
+    def write(self, next_values: Callable[[int], NDArray[Any]]) -> None:
+        """`next_values(n)` gives the `n` values after those that it gave before."""
+        for piece in self._pieces():
+            values = next_values(piece.nbytes // np.dtype(self.at.dtype).itemsize)
+            piece.copy_from(values.view(piece.dtype))
+
+    def _pieces(self) -> Iterator[DeviceArray]:
+        at, unit = self.at, self.buffer.dtype.itemsize
+        width = np.dtype(at.dtype).itemsize // unit  # a value, in the buffer's elements
+        for row in range(at.rows):
+            values = self.buffer[at.offset // unit + row * at.pitch * width :][: at.length * width]
+            for start in range(0, at.length, PIECE_LENGTH):
+                yield values[start * width : (start + PIECE_LENGTH) * width]
 
 
 class OptimizerMemory:
@@ -27,26 +55,16 @@ class OptimizerMemory:
     def counter(self, name: str) -> int:
         return int(_head(self.state.numpy())[name][0])
 
-    def read(self) -> dict[str, NDArray[Any]]:
-        """A copy of all that outlives a step."""
-        return self._by_name(self.state.numpy(), self.arrays.numpy())
-
-    def write(self, contents: Mapping[str, NDArray[Any]]) -> None:
-        """`contents` has the names, shapes and types that `read` gives."""
-        block, arrays = self.state.numpy(), np.zeros(self.arrays.nbytes, np.uint8)
-        for name, view in self._by_name(block, arrays).items():
-            view[...] = contents[name]
-        self.state.copy_from(block)
-        self.arrays.copy_from(arrays)
-
-    def _by_name(self, block: NDArray[Any], arrays: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        views = {f"trainer.{name}": _head(block)[name] for name in COUNTERS}
-        for name, at in self.placement.stored.items():
-            item = np.dtype(at.dtype)
-            strides = at.pitch * item.itemsize, item.itemsize
-            rows: NDArray[Any] = np.ndarray((at.rows, at.length), item, arrays, at.offset, strides)
-            views[name] = rows if at.rows > 1 else rows[0]
-        return views
+    def tensors(self) -> dict[str, Tensor]:
+        """All that outlives a step."""
+        assert TRAINING_STATE.fields
+        counters = {
+            f"trainer.{name}": Tensor(self.state, Stored(field[1], field[0].name, 1))
+            for name, field in TRAINING_STATE.fields.items()
+            if name in COUNTERS
+        }
+        stored = self.placement.stored
+        return counters | {name: Tensor(self.arrays, at) for name, at in stored.items()}
 
 
 def _head(block: NDArray[Any]) -> NDArray[Any]:

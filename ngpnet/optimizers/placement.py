@@ -54,6 +54,10 @@ class Stored:
     rows: int = 1
     pitch: int = 0
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, self.length) if self.rows > 1 else (self.length,)
+
 
 @dataclass(frozen=True)
 class _Span:

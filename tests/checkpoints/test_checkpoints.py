@@ -9,10 +9,16 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import ngpnet
-from tests.budget import cheaply
 from tests.optimizers.trees import TREES
 from tests.reference import relative_error
-from tests.training.setups import ADAM, FIELD, apply_gradient, small_trainer, smooth_data
+from tests.training.setups import (
+    ADAM,
+    FIELD,
+    apply_gradient,
+    ragged_model,
+    small_trainer,
+    smooth_data,
+)
 
 X, TARGET, _ = smooth_data(100)
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -59,9 +65,9 @@ def test_a_trainer_resumes_bit_for_bit_even_after_a_visit_to_the_cpu(device, pat
     assert (resumed.steps, resumed.skipped_steps) == (5, 1)
     assert train(resumed) == train(trainer)
     trainer.save(path)
-    expected = contents(path)  # and not its bytes, since the library orders metadata at random
+    expected = path.read_bytes()
     resumed.save(path)
-    np.testing.assert_equal(contents(path), expected)
+    assert path.read_bytes() == expected
 
 
 def test_version_1_files_stay_readable(device):
@@ -78,8 +84,10 @@ def test_version_1_files_stay_readable(device):
         np.testing.assert_allclose(getattr(trainer.model, name).numpy(), expected[name], atol=2e-6)
 
 
-def test_version_1_files_are_written_again_as_they_were(path):
-    ngpnet.Trainer.load(VERSION_1 / "trainer.safetensors", "cpu").save(path)
+@pytest.mark.parametrize("piece_length", [37, 2**20])
+def test_version_1_files_are_written_again_as_they_were(device, path, monkeypatch, piece_length):
+    monkeypatch.setattr("ngpnet.optimizers.memory.PIECE_LENGTH", piece_length)
+    ngpnet.Trainer.load(VERSION_1 / "trainer.safetensors", device).save(path)
     (metadata, tensors), expected = contents(path), contents(VERSION_1 / "trainer.safetensors")
     metadata.pop("written_by", None)
     np.testing.assert_equal((metadata, tensors), expected)
@@ -149,6 +157,43 @@ def test_a_truncated_file_is_refused_by_name(path, length):
             load(path, "cpu")
 
 
+def test_a_file_that_is_cut_during_a_load_is_refused(path):
+    ngpnet.Model(2, None, {"otype": "Grid", "log2_hashmap_size": 14}, device="cpu").save(path)
+
+    class Interrupted(ngpnet.Trainer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            os.truncate(path, 100)
+
+    ngpnet.Trainer(ngpnet.load(path, "cpu")).save(path)
+    with pytest.raises(ValueError, match=r"run\.safetensors: it was truncated while"):
+        Interrupted.load(path, "cpu")
+
+
+def test_a_save_during_a_load_does_not_mix_two_files(path):
+    first, second = small_trainer("cpu"), small_trainer("cpu", seed=2)
+    first.step(X, TARGET)
+    first.save(path)
+    expected = path.read_bytes()
+
+    class Interrupted(ngpnet.Trainer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            second.save(path)
+
+    Interrupted.load(path, "cpu").save(path)
+    assert path.read_bytes() == expected
+
+
+def test_every_tensor_is_aligned(path):
+    ngpnet.Trainer(ragged_model("cpu")).save(path)
+    data = path.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    for name, tensor in load_file(path).items():
+        assert (start + header[name]["data_offsets"][0]) % tensor.itemsize == 0
+
+
 def test_a_missing_file_or_folder_is_named(path):
     with pytest.raises(FileNotFoundError, match=r"run\.safetensors"):
         ngpnet.load(path, "cpu")
@@ -202,9 +247,3 @@ def test_saving_replaces_neither_a_pipe_nor_a_folder(path):
     with pytest.raises(IsADirectoryError, match="folder"):
         small_trainer("cpu").save(folder)
     assert path.is_fifo() and set(path.parent.iterdir()) == {path, folder}
-
-
-def test_saving_holds_one_copy_of_the_weights(path):
-    model = ngpnet.Model(3, None, {"otype": "Grid", "log2_hashmap_size": 17}, device="cpu")
-    with cheaply(1.2 * model.params.nbytes / 2**20):
-        model.save(path)

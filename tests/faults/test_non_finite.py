@@ -76,7 +76,8 @@ def remembered(trainer):
     """The weights and the optimizer's state."""
     weights = {"params": trainer.model.get_params()}
     weights["inference_params"] = trainer.model.inference_params.numpy()
-    return weights | {k: a for k, a in trainer._memory.read().items() if k.startswith("optimizer")}
+    state = {k: np.concatenate([*t.read()]) for k, t in trainer._memory.tensors().items()}
+    return weights | {k: a for k, a in state.items() if k.startswith("optimizer")}
 
 
 def check_is_skipped(trainer, data, name, row, value):
