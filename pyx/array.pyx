@@ -4,7 +4,7 @@ cimport cython
 from libc.stdint cimport uintptr_t
 
 from ngpnet._call cimport Call, begin_call
-from ngpnet._context cimport Context, Visit, allocate_on, enter, free_on, leave
+from ngpnet._context cimport Context, Visit, allocate_on, enter, is_captured, leave
 from ngpnet._device cimport LEGACY_STREAM, Device, get_device
 from ngpnet._dlpack cimport DL_CPU, DL_CUDA, MOST_AXES
 from ngpnet._driver cimport Address, Handle, Status
@@ -32,14 +32,15 @@ cdef class Allocation:
     cdef Address address
     cdef object host_bytes  # on the CPU
     cdef bint pooled
-    cdef bint escaped  # to a stream that the shared one does not wait for
+    cdef Allocation fence  # see `escape`
 
     def __init__(self, Device device, size_t size, bint pooled):
         cdef Visit visit
         cdef Address address = 0
         cdef Context* context = &device.context
         # Inside a capture the pool would give the graph's memory, which exists only on replay.
-        self.device, self.pooled = device, pooled and not device.is_capturing(context.stream)
+        self.pooled = pooled and context.pool != NULL and not device.is_capturing(context.stream)
+        self.device = device
         if not device.is_gpu:
             padded = np.empty(size + HOST_ALIGNMENT, np.uint8)
             start = -padded.ctypes.data % HOST_ALIGNMENT
@@ -52,24 +53,31 @@ cdef class Allocation:
             self.address = address
 
     def __dealloc__(self):
+        self.fence = None
         if self.address and self.device.is_gpu:
             with nogil:
-                release(&self.device.context, self.address, self.pooled, self.escaped)
+                release(&self.device.context, self.address, self.pooled)
+
+    cdef int escape(self) except -1:
+        """Prepares for use on a stream that the shared one does not wait for.
+
+        That stream may be destroyed before this memory is freed, and synchronising the context
+        would ruin any capture that is under way. Freeing plain memory is allowed then, and in it
+        the driver waits for all streams. So a byte is freed before the pool gets its own back.
+        """
+        if self.pooled and self.address and self.fence is None:
+            self.fence = Allocation(self.device, 1, False)
+        return 0
 
 
-cdef Status release(Context* context, Address address, bint pooled, bint escaped) noexcept nogil:
+cdef Status release(Context* context, Address address, bint pooled) noexcept nogil:
     cdef Visit visit
-    cdef int capturing = 0
     cdef Status status = enter(context, &visit)
     if status:
         return status
-    if pooled:
-        context.driver.stream_is_capturing(context.stream, &capturing)
-        if escaped and not capturing:
-            context.driver.context_synchronize()
     # A graph must not free on every replay what was allocated once.
-    if pooled and not capturing:
-        return leave(context, &visit, free_on(context, context.stream, address))
+    if pooled and not is_captured(context, context.stream):
+        return leave(context, &visit, context.driver.pool_free(address, context.stream))
     return leave(context, &visit, context.driver.free(address))
 
 
@@ -87,8 +95,9 @@ cdef class DeviceArray(View):
     device : str, optional
         As for `Field`.
     pooled : bool
-        Allocate and free in the shared stream's order, which never waits. For short-lived arrays;
-        one that a CUDA graph captures is never freed, since a replay may come at any time.
+        Allocate and free in the shared stream's order, which waits only after a DLPack export to
+        another stream. For short-lived arrays; one that a CUDA graph captures is never freed,
+        since a replay may come at any time.
     """
 
     cdef object __weakref__
@@ -232,7 +241,7 @@ cdef class DeviceArray(View):
             raise BufferError("a DeviceArray is exported in place, never as a copy")
         capsule = to_capsule(self, max_version is not None and max_version[0] >= 1)
         if stream is not None and stream not in (0, LEGACY_STREAM, <uintptr_t>self.stream):
-            (<Allocation?>self.owner).escaped = True
+            (<Allocation?>self.owner).escape()
         if stream != -1:
             consumer = stream_handle(self.place, LEGACY_STREAM if stream is None else stream)
             if not self.place.is_capturing(consumer):

@@ -20,7 +20,7 @@ cdef class Call:
     cdef bint capturing  # known once there are `views`
     cdef list views
     cdef list owners  # of our own arrays' memory, which another thread may close meanwhile
-    cdef list waiters  # handles of the streams that must wait for this call
+    cdef set waiters  # handles of the streams of `views`, which must wait for this call
     cdef list names  # holds those that came from Python
 
     cpdef View view(self, str name, object array)

@@ -54,16 +54,17 @@ cdef class Call:
     cpdef View view(self, str name, object array):
         """Waits for `array` and tells its shape and type. The result can stand in for it."""
         if self.views is None:
-            self.views, self.owners, self.waiters = [], [], []
+            self.views, self.owners, self.waiters = [], [], set()
             self.capturing = self.device.is_capturing(self.raw_stream)
         if type(array) is View and array in self.views:
             return array
         if isinstance(array, View):
             self.owners.append((<View>array).owner)
-        cdef View view = view_of(name, array, self.device, self.raw_stream, self.capturing)
+        cdef View view = view_of(
+            name, array, self.device, self.raw_stream, self.capturing, self.waiters
+        )
         self.views.append(view)
-        if view.is_ours:
-            self.waiters.append(<uintptr_t>view.stream)
+        self.waiters.add(<uintptr_t>view.stream)  # even an input's, or it may be overwritten early
         return view
 
     cdef Address matrix(
@@ -118,10 +119,7 @@ cdef class Call:
             captured.extend([view.owner for view in self.views if view.is_temporary])
             return
         borrowed = [view.owner for view in self.views if not view.is_ours]
-        if borrowed:
-            self.device.keep_alive(borrowed, self.raw_stream)
-        for waiter in set(self.waiters):
-            self.device.order(self.raw_stream, <Handle><uintptr_t>waiter)
+        self.device.follow(self.raw_stream, self.waiters, borrowed)
 
 
 cdef Call begin_call(Device device, object stream):
@@ -174,10 +172,8 @@ cdef Address shaped(Call call, str name, buffer, tuple shape, str dtype, bint wr
 
 cdef View borrow(Call call, str name, array, bint written):
     cdef View view = call.view(name, array)
-    if written:
-        if view.read_only:
-            raise ValueError(f"{name} is read-only, but receives a result")
-        call.waiters.append(<uintptr_t>view.stream)
+    if written and view.read_only:
+        raise ValueError(f"{name} is read-only, but receives a result")
     return view
 
 

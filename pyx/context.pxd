@@ -6,7 +6,7 @@ from ngpnet._driver cimport *
 cdef struct Context:
     DriverTable driver
     Handle primary
-    Handle pool  # null on a card without pools
+    Handle pool  # null if the driver gives none
     Handle stream  # the blocking stream that our objects share
     bint is_inherited  # through `fork`, after which the driver may hang on any call
 
@@ -75,6 +75,11 @@ cdef inline Status empty_pool(const Context* context) noexcept nogil:
     return context.driver.pool_trim(context.pool, 0)
 
 
+cdef inline bint is_captured(const Context* context, Handle stream) noexcept nogil:
+    cdef int capturing = 0
+    return not context.driver.stream_is_capturing(stream, &capturing) and capturing
+
+
 cdef inline void wait_unless_capturing(const Context* context, Handle stream) noexcept nogil:
     cdef int capturing = 0
     if not context.driver.stream_is_capturing(stream, &capturing) and not capturing:
@@ -84,6 +89,8 @@ cdef inline void wait_unless_capturing(const Context* context, Handle stream) no
 cdef inline Status free_on(const Context* context, Handle stream, Address address) noexcept nogil:
     if context.pool:
         return context.driver.pool_free(address, stream)
+    if is_captured(context, stream):  # plain memory is not the graph's own, yet each replay uses it
+        return STATUS_SUCCESS
     return context.driver.free(address)
 
 

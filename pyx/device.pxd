@@ -30,7 +30,7 @@ cdef class Device:
     cdef bint is_capturing(self, Handle stream) except -1
     cdef int order(self, Handle first, Handle then) except -1
     cdef int synchronize_stream(self, Handle stream) except -1
-    cdef int keep_alive(self, object objects, Handle stream) except -1
+    cdef int follow(self, Handle stream, set waiters, list objects) except -1
     cdef int release_finished(self, bint thorough) except -1
 
 

@@ -135,7 +135,7 @@ cdef class Device:
     cdef int order(self, Handle first, Handle then) except -1:
         """Makes later work on `then` wait for the work now on `first`."""
         cdef Visit visit
-        if not self.is_gpu or first == then or (is_default(self, first) and is_default(self, then)):
+        if not self.is_gpu or are_in_order(self, first, then):
             return 0
         self.enter(&visit)
         with nogil:
@@ -148,16 +148,29 @@ cdef class Device:
         self.check(watch(&self.context, stream), "waiting for a stream")
         return block_on(self, stream)
 
-    cdef int keep_alive(self, object objects, Handle stream) except -1:
-        """Holds `objects` until the work now on `stream` is seen to have ended."""
+    cdef int follow(self, Handle stream, set waiters, list objects) except -1:
+        """Makes the streams in `waiters` wait for the work now on `stream`, and holds `objects`
+        until that is seen to have ended. One event serves for all.
+        """
         cdef Visit visit
         cdef Handle event = NULL
+        cdef uintptr_t waiter
+        behind = [waiter for waiter in waiters if not are_in_order(self, stream, <Handle>waiter)]
+        if not (behind or objects):
+            return 0
         self.enter(&visit)
         with nogil:
             status = mark(&self.context, stream, &event)
-        self.leave(&visit, status, "recording an event")
-        self.in_flight.append((<uintptr_t>event, objects))
-        return self.release_finished(thorough=False)
+        if not status:
+            for waiter in behind:
+                with nogil:
+                    status = status or self.context.driver.stream_wait(<Handle>waiter, event, 0)
+            if objects:
+                self.in_flight.append((<uintptr_t>event, objects))
+            else:
+                self.context.driver.event_destroy(event)
+        self.leave(&visit, status, "ordering streams")
+        return self.release_finished(thorough=False) if objects else 0
 
     cdef int release_finished(self, bint thorough) except -1:
         """Lets go of what ended work kept alive. Unless `thorough`, stops at unended work."""
@@ -192,6 +205,10 @@ cdef bint holds_byte(Device device, Address address) noexcept nogil:
     return not leave(&device.context, &visit, status) and ordinal == device.ordinal
 
 
+cdef bint are_in_order(Device device, Handle first, Handle then) noexcept:
+    return first == then or (is_default(device, first) and is_default(device, then))
+
+
 cdef bint is_default(Device device, Handle stream) noexcept:
     """CUDA's default stream and our blocking one wait for each other unasked."""
     return <uintptr_t>stream <= LEGACY_STREAM or stream == device.context.stream
@@ -220,7 +237,8 @@ cdef int open_context(Device device) except -1:
     device.check(status, "opening the primary context")
     device.enter(&visit)
     status = context.driver.pool_create(&context.pool, &properties)
-    if status == STATUS_NOT_SUPPORTED:
+    # A pool reserves addresses far beyond what it uses, which a limit such as `ulimit -v` denies.
+    if status == STATUS_NOT_SUPPORTED or status == STATUS_OUT_OF_MEMORY:
         context.pool, status = NULL, STATUS_SUCCESS
     elif not status:
         status = context.driver.pool_set_attribute(context.pool, POOL_RELEASE_THRESHOLD, &threshold)

@@ -17,5 +17,5 @@ cdef class View:
     cdef int check_open(self, str name) except -1
 
 
-cdef View view_of(str name, object array, Device device, Handle stream, bint capturing)
+cdef View view_of(str name, object array, Device device, Handle stream, bint capturing, set checked)
 cpdef bint is_array(object value) except -1

@@ -54,10 +54,13 @@ def is_on_host(array):
     return not hasattr(array, "__cuda_array_interface__")
 
 
-cdef View view_of(str name, object array, Device device, Handle stream, bint capturing):
+cdef View view_of(
+    str name, object array, Device device, Handle stream, bint capturing, set checked
+):
     """Describes `array`, which must be dense and on `device`, and makes `stream` wait for it.
 
     A capture cannot wait for work outside it, so there the order is left to the caller.
+    `checked` has the handles of streams that are known not to be captured.
     """
     cdef View view
     if isinstance(array, View):
@@ -73,7 +76,7 @@ cdef View view_of(str name, object array, Device device, Handle stream, bint cap
                 raise misplaced(name, "cpu", device)
             read_interface(view, name, array.__array_interface__)
         elif hasattr(array, "__dlpack__"):
-            read_dlpack(view, name, array, stream, capturing)
+            read_dlpack(view, name, array, stream, capturing, checked)
             return view  # its producer has made `stream` wait
         elif hasattr(array, "__cuda_array_interface__"):
             read_interface(view, name, array.__cuda_array_interface__)
@@ -82,8 +85,22 @@ cdef View view_of(str name, object array, Device device, Handle stream, bint cap
         else:
             raise TypeError(f"{name} must be an array or a pointer, not {type(array).__name__}")
     if not capturing:
+        refuse_captured(view, name, stream, checked)
         device.order(view.stream, stream)
     return view
+
+
+cdef int refuse_captured(View view, str name, Handle stream, set checked) except -1:
+    """Waiting for a captured stream would draw `stream` into its graph, unknown to the call."""
+    cdef uintptr_t theirs = <uintptr_t>view.stream
+    if view.stream == stream or theirs <= LEGACY_STREAM or theirs in checked:
+        return 0
+    if view.place.is_capturing(view.stream):
+        raise ValueError(
+            f"the stream of {name}, {theirs:#x}, is being captured in a CUDA graph, but this call "
+            "is on another: pass that stream as stream=, or make the call outside the capture"
+        )
+    return 0
 
 
 cdef object misplaced(str name, str where, Device device):
@@ -112,10 +129,13 @@ cdef int read_interface(View view, str name, interface) except -1:
     return describe(view, name, dtype, tuple(interface["shape"]), interface.get("strides"), 1)
 
 
-cdef int read_dlpack(View view, str name, array, Handle stream, bint capturing) except -1:
+cdef int read_dlpack(
+    View view, str name, array, Handle stream, bint capturing, set checked
+) except -1:
     cdef Device device = view.place
     cdef DLManagedTensorVersioned* versioned
     cdef DLTensor* tensor
+    cdef Visit visit
     kind, ordinal = array.__dlpack_device__()
     on_host, on_gpu = kind in (DL_CPU, DL_CUDA_HOST), kind in (DL_CUDA, DL_CUDA_MANAGED)
     if not (on_gpu and ordinal == device.ordinal if device.is_gpu else on_host):
@@ -128,11 +148,19 @@ cdef int read_dlpack(View view, str name, array, Handle stream, bint capturing) 
         consumer = None
     else:
         consumer = -1 if capturing else <uintptr_t>stream or LEGACY_STREAM
+    view.stream = stream  # for JAX: none has to wait, as nothing will write the array
+    if device.is_gpu:
+        device.enter(&visit)  # producers look for their stream on the current device
+    try:
+        if device.is_gpu and not (capturing or is_jax):
+            view.stream = <Handle><uintptr_t>current_stream(array)
+            refuse_captured(view, name, stream, checked)
+        capsule = export(name, array, consumer)
+    finally:
+        if device.is_gpu:
+            leave(&device.context, &visit, 0)
     # A capsule that nobody consumed frees its tensor, so holding it holds the memory.
-    capsule = export(name, array, device, consumer)
     view.owner = array, capsule
-    if device.is_gpu and not is_jax:
-        view.stream = <Handle><uintptr_t>current_stream(array)
 
     if PyCapsule_IsValid(capsule, "dltensor_versioned"):
         versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
@@ -149,10 +177,7 @@ cdef int read_dlpack(View view, str name, array, Handle stream, bint capturing) 
     return describe(view, name, dtype or f"of code {tensor.code}", shape, strides, tensor.bits // 8)
 
 
-cdef object export(str name, array, Device device, consumer):
-    cdef Visit visit
-    if device.is_gpu:
-        device.enter(&visit)  # producers look for their stream on the current device
+cdef object export(str name, array, consumer):
     try:
         try:
             return array.__dlpack__(stream=consumer, max_version=(1, 0))
@@ -160,9 +185,6 @@ cdef object export(str name, array, Device device, consumer):
             return array.__dlpack__(stream=consumer)
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be shared: {error}") from error
-    finally:
-        if device.is_gpu:
-            leave(&device.context, &visit, 0)
 
 
 cdef object current_stream(array):

@@ -16,7 +16,7 @@ from ngpnet._device import Device
 from ngpnet.plan.request import DeviceLimits
 from tests.emulator.compiler import build_kernel, build_runtime
 
-__all__ = ["driver_table", "emulated_card", "emulated_device", "stalled"]
+__all__ = ["capture_state", "driver_table", "emulated_card", "emulated_device", "stalled"]
 
 # Real architectures and shared memory. The other limits are shrunken, so that a thousand rows
 # take several chunks and several tiles a block.
@@ -47,6 +47,15 @@ def driver_table() -> int:
 def stalled() -> ctypes.c_int:
     """While its value is set, every stream and event seems to have work that does not end."""
     return ctypes.c_int.in_dll(_runtime(), "ngpnet_emulated_stall")
+
+
+class Capture(ctypes.Structure):
+    _fields_ = (("stream", ctypes.c_void_p), ("is_ruined", ctypes.c_bool))
+
+
+def capture_state() -> Capture:
+    """Which stream seems to be captured, and whether a call was made that a capture forbids."""
+    return Capture.in_dll(_runtime(), "ngpnet_emulated_capture")
 
 
 @functools.cache

@@ -67,9 +67,9 @@ class Recorder:
             (stream, recorded_on[event]) for stream, event, *_ in self.arguments_of("stream_wait")
         ]
 
-    def pretend_to_capture(self):
-        def is_capturing(_stream, answer, *_):
-            ctypes.c_int.from_address(answer).value = 1
+    def pretend_to_capture(self, only=None):
+        def is_capturing(stream, answer, *_):
+            ctypes.c_int.from_address(answer).value = only in (None, stream)
             return 0
 
         self.overrides["stream_is_capturing"] = is_capturing

@@ -80,11 +80,15 @@ def test_memory_is_freed_with_the_last_export(recorder, max_version):
     assert len(recorder.arguments_of("free")) == 1
 
 
-@pytest.mark.parametrize(("consumer", "waits"), [(None, 0), (0x7000, 1)])
+@pytest.mark.parametrize(("consumer", "waits"), [(None, []), (0x7000, ["free"]), (-1, ["free"])])
 def test_pooled_memory_waits_only_for_a_foreign_stream(recorder, consumer, waits):
-    DeviceArray(4, device=recorder.device, pooled=True).__dlpack__(stream=consumer)
-    assert len(recorder.arguments_of("context_synchronize")) == waits
-    assert len(recorder.arguments_of("pool_free")) == 1
+    """The wait is that of freeing plain memory, once however often the array was exported."""
+    array = DeviceArray(4, device=recorder.device, pooled=True)
+    for _ in range(2):
+        array.__dlpack__(stream=consumer)
+    array.close()
+    ends = [name for name, _ in recorder.calls if name.endswith(("free", "synchronize"))]
+    assert ends == [*waits, "pool_free"]
 
 
 @pytest.mark.backends("emulator", "cuda")

@@ -42,8 +42,43 @@ def use(device, stream, how, array):
 def test_interface_arrays_are_ordered_with_their_stream(recorder, how):
     array, ours = InterfaceArray(recorder.device, stream=THEIR_STREAM), Stream(recorder.device)
     assert use(recorder.device, ours, how, array) == array.memory.ptr
-    after = [(THEIR_STREAM, ours.handle)] if how == "write" else []
-    assert recorder.waits() == [(ours.handle, THEIR_STREAM), *after]
+    assert recorder.waits() == [(ours.handle, THEIR_STREAM), (THEIR_STREAM, ours.handle)]
+
+
+@pytest.mark.parametrize("how", ["read", "write"])
+def test_a_dlpack_producers_stream_waits_for_the_call(recorder, how):
+    array, shared = OldDLPackArray(recorder.device), Call(recorder.device).stream
+    array.__cuda_array_interface__ = {"stream": THEIR_STREAM}
+    use(recorder.device, None, how, array)
+    assert recorder.waits() == [(THEIR_STREAM, shared)]
+
+
+def test_no_stream_waits_for_an_immutable_array(recorder):
+    jax_array = type("Array", (OldDLPackArray,), {"__module__": "jaxlib"})
+    use(recorder.device, THEIR_STREAM, "read", jax_array(recorder.device))
+    assert not recorder.waits()
+
+
+def test_a_call_asks_about_each_stream_once_and_ends_with_one_event(recorder):
+    streams = [THEIR_STREAM, THEIR_STREAM, THEIR_STREAM + 16, None]
+    arrays = [InterfaceArray(recorder.device, stream=stream) for stream in streams]
+    recorder.calls.clear()
+    with Call(recorder.device) as call:
+        for array in arrays:
+            call.read("x", array, (4, 2), "float32")
+        asked = [stream for stream, *_ in recorder.arguments_of("stream_is_capturing")]
+        assert asked == [call.stream, THEIR_STREAM, THEIR_STREAM + 16]
+        recorder.calls.clear()
+    assert len(recorder.arguments_of("event_create")) == 1
+    assert sorted(recorder.waits()) == [(stream, call.stream) for stream in streams[1:3]]
+
+
+def test_our_arrays_are_refused_while_the_shared_stream_is_captured(recorder):
+    array = DeviceArray((4, 2), device=recorder.device)
+    recorder.pretend_to_capture(only=Call(recorder.device).stream)
+    with pytest.raises(ValueError, match=r"the stream of x, .* is being captured"):
+        use(recorder.device, THEIR_STREAM, "read", array)
+    assert not recorder.arguments_of("event_record")
 
 
 @pytest.mark.parametrize(("stream", "consumer"), [(0, 1), (THEIR_STREAM, THEIR_STREAM)])
@@ -130,4 +165,4 @@ def test_a_view_stands_in_for_its_array(recorder):
         view = call.view("x", array)
         assert (view.shape, view.dtype_name) == ((4, 2), "float32")
         assert call.read("x", view, view.shape, "float32") == array.memory.ptr
-    assert len(recorder.waits()) == 1
+    assert recorder.waits() == [(call.stream, THEIR_STREAM), (THEIR_STREAM, call.stream)]

@@ -1,5 +1,6 @@
 """Other libraries' arrays, streams and graphs."""
 
+import contextlib
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 from ngpnet import DeviceArray, Field, Stream
 from ngpnet._program import Program
 from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from tests.runtime.graphs import Graph
 
 on_gpu = pytest.mark.backends("cuda")
 
@@ -89,6 +91,49 @@ def test_torch_side_stream_is_waited_for_and_waits(torch, field, params, expecte
         stall(ours)
         field.forward(N, x, params, y, stream=ours)
         np.testing.assert_array_equal(y.cpu(), expected)
+
+
+@on_gpu
+@pytest.mark.parametrize("on_a_side_stream", [False, True])
+def test_torch_overwrites_an_input_only_after_the_call(
+    torch, field, params, expected, stall, on_a_side_stream
+):
+    x, y = torch.from_numpy(X).cuda(), DeviceArray((N, 2))
+    theirs = torch.cuda.Stream() if on_a_side_stream else torch.cuda.default_stream()
+    ours = Stream(blocking=False)
+    torch.empty_like(x).zero_()  # loading its kernel later would wait for the stall
+    torch.cuda.synchronize()
+    with torch.cuda.stream(theirs):
+        stall(ours)
+        field.forward(N, x, params.ptr, y.ptr, stream=ours)
+        x.zero_()
+    torch.cuda.synchronize()
+    np.testing.assert_array_equal(y.numpy(), expected)
+
+
+@on_gpu
+def test_cupy_overwrites_an_input_only_after_the_call(field, params, expected, stall):
+    cupy = pytest.importorskip("cupy")
+    x, y = cupy.asarray(X), DeviceArray((N, 2))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as theirs:
+        stall(field.stream)
+        field.forward(N, x, params, y)
+        x.data.memset_async(0, x.nbytes, theirs)
+    np.testing.assert_array_equal(y.numpy(), expected)
+
+
+@on_gpu
+@pytest.mark.parametrize("capture", [None, "non-blocking", "blocking"])
+def test_freeing_an_exported_pooled_array_waits_for_its_consumer(device, stall, capture):
+    graph, consumer = Graph(device, blocking=capture == "blocking"), Stream(blocking=False)
+    # Their fences share a page, so that the driver has nothing to unmap when the first goes.
+    capsules = [DeviceArray(N, pooled=True).__dlpack__(stream=consumer.handle) for _ in range(2)]
+    stall(consumer)
+    with graph.capture() if capture else contextlib.nullcontext():
+        capsules.pop()
+    (status,) = graph.driver.cuStreamQuery(graph.driver.CUstream(consumer.handle))
+    assert status == graph.driver.CUresult.CUDA_SUCCESS
 
 
 @on_gpu

@@ -14,6 +14,7 @@ from tests.runtime.recording import PYX, Recorder
 
 KERNEL = Kernel("kernel", "source", threads=96, shared_bytes=60000)
 ONE_BLOCK = Blocks(fixed=1)
+OUT_OF_MEMORY, NOT_SUPPORTED = 2, 801
 
 
 def launch(*arguments, blocks=ONE_BLOCK, **options):
@@ -114,10 +115,27 @@ def test_a_failed_launch_frees_scratch_and_restores_the_context():
     assert len(recorder.arguments_of("context_push")) == len(recorder.arguments_of("context_pop"))
 
 
-def test_a_card_without_pools_allocates_plainly():
-    recorder = Recorder(pool_create=lambda *_: 801)
+@pytest.mark.parametrize("status", [NOT_SUPPORTED, OUT_OF_MEMORY])
+def test_without_a_pool_memory_is_allocated_plainly(status):
+    recorder = Recorder(pool_create=lambda *_: status)
     run(recorder, [launch()], {}, scratch_fixed=64)
-    assert len(recorder.arguments_of("allocate")) == len(recorder.arguments_of("free")) == 1
+    ngpnet.DeviceArray(4, device=recorder.device, pooled=True).__dlpack__(stream=0x7000)
+    ngpnet.free_temporary_memory(recorder.device)
+    assert len(recorder.arguments_of("allocate")) == len(recorder.arguments_of("free")) == 2
+    assert [name for name, _ in recorder.calls if name.startswith("pool")] == ["pool_create"]
+
+
+def test_without_a_pool_a_graph_keeps_its_scratch():
+    recorder = Recorder(pool_create=lambda *_: OUT_OF_MEMORY)
+    recorder.pretend_to_capture()
+    run(recorder, [launch()], {}, scratch_fixed=64)
+    assert len(recorder.arguments_of("allocate")) == 1
+    assert not recorder.arguments_of("free")
+
+
+def test_any_other_failure_to_make_a_pool_is_reported():
+    with pytest.raises(ngpnet.CudaError, match=r"creating a pool .*INVALID_VALUE"):
+        Recorder(pool_create=lambda *_: 1)
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,20 @@
 // While a test sets this, every stream and event seems to have work that does not end.
 extern "C" {
 volatile int ngpnet_emulated_stall;
+
+// While a test sets `stream`, that seems to be captured. Its work still runs at once. What would invalidate a real
+// capture, or draw another stream into it, sets `is_ruined`.
+struct Capture {
+  Handle stream;
+  bool is_ruined;
+} ngpnet_emulated_capture;
 }
 
 namespace ngpnet::emulator {
 namespace {
 
 constexpr Status status_invalid_image = 200, status_invalid_context = 201, status_launch_failed = 719;
+constexpr Status status_capture_unsupported = 900;
 constexpr unsigned shared_bytes_without_asking = 48 << 10;
 
 thread_local char error_text[8192];
@@ -48,9 +56,22 @@ template <class... Arguments> Status succeed(Arguments...) { return STATUS_SUCCE
 
 Status query(Handle) { return ngpnet_emulated_stall ? STATUS_NOT_READY : STATUS_SUCCESS; }
 
-template <class... Arguments> Status synchronize(Arguments...) {
+Status synchronize() {
   while (ngpnet_emulated_stall) usleep(1000);
   return STATUS_SUCCESS;
+}
+
+bool is_captured(Handle stream) { return stream && stream == ngpnet_emulated_capture.stream; }
+
+Status refuse_if_captured(Handle stream) {
+  if (!is_captured(stream)) return STATUS_SUCCESS;
+  ngpnet_emulated_capture.is_ruined = true;
+  return refuse(status_capture_unsupported, "not permitted while a stream is capturing");
+}
+
+Status synchronize_stream(Handle stream) {
+  const Status status = refuse_if_captured(stream);
+  return status ? status : synchronize();
 }
 
 // Distinct, and clear of the small numbers that stand for CUDA's default streams.
@@ -161,6 +182,7 @@ const char* name_of(Status status) {
     case status_invalid_image: return "CUDA_ERROR_INVALID_IMAGE";
     case status_invalid_context: return "CUDA_ERROR_INVALID_CONTEXT";
     case status_launch_failed: return "CUDA_ERROR_LAUNCH_FAILED";
+    case status_capture_unsupported: return "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
     default: return "CUDA_ERROR_UNKNOWN";
   }
 }
@@ -181,7 +203,7 @@ extern "C" const DriverTable ngpnet_emulated_driver = {
           if (context) *context = &the_context;
           return answer(&context_depth, context_depth - 1);
         },
-    .context_synchronize = synchronize,
+    .context_synchronize = [] { return synchronize_stream(ngpnet_emulated_capture.stream); },
 
     .module_load = module_load,
     .module_function = module_function,
@@ -202,15 +224,15 @@ extern "C" const DriverTable ngpnet_emulated_driver = {
 
     .stream_create = create_handle,
     .stream_destroy = succeed,
-    .stream_synchronize = synchronize,
+    .stream_synchronize = synchronize_stream,
     .stream_query = query,
     .stream_wait = succeed,
-    .stream_is_capturing = [](Handle, int* capturing) { return answer(capturing, 0); },
+    .stream_is_capturing = [](Handle stream, int* capturing) { return answer<int>(capturing, is_captured(stream)); },
     .exchange_capture_mode = succeed,
 
     .event_create = create_handle,
     .event_destroy = succeed,
-    .event_record = succeed,
+    .event_record = [](Handle, Handle stream) { return refuse_if_captured(stream); },
     .event_query = query,
 };
 
