@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 
 SKIPPED = {
     "torch.cuda.": "needs a GPU",
+    "begin_capture(": "needs a GPU, on which tests/training/test_capture.py runs it",
+    "dist.all_reduce(": "needs a process group, in which tests/training/test_parallel.py runs it",
     "my_extension.": "a fragment: it calls the reader's own code",
     "HashSample(n_input_dims,": "a fragment: it lists signatures",
 }
@@ -53,6 +55,11 @@ def is_skipped(sample):
 
 SAMPLES = {page.name: samples_of(page) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 RUN_PAGES = sorted(page for page, samples in SAMPLES.items() if not all(map(is_skipped, samples)))
+
+
+def sample_with(page, text):
+    (sample,) = [sample for sample in SAMPLES[page] if text in sample]
+    return sample
 
 
 @pytest.mark.parametrize("page", RUN_PAGES)

@@ -1,43 +1,14 @@
 """Steps in CUDA graphs."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
-import ngpnet
+from tests.docs.test_samples import sample_with
 from tests.optimizers.trees import TREES
+from tests.runtime.graphs import Graph
 from tests.training.setups import on_device, small_trainer, smooth_data
 
 pytestmark = pytest.mark.backends("cuda")
-
-
-def checked(returned):
-    status, *results = returned
-    assert int(status) == 0, status
-    return results[0] if results else None
-
-
-class Graph:
-    def __init__(self, device):
-        from cuda.bindings import driver
-
-        self.driver, self.stream = driver, ngpnet.Stream(device, blocking=False)
-        self.handle = driver.CUstream(self.stream.handle)
-        checked(driver.cuCtxSetCurrent(checked(driver.cuStreamGetCtx(self.handle))))
-
-    @contextlib.contextmanager
-    def capture(self):
-        strictest = self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-        checked(self.driver.cuStreamBeginCapture(self.handle, strictest))
-        try:
-            yield self.stream
-        finally:
-            graph = checked(self.driver.cuStreamEndCapture(self.handle))
-        self.executable = checked(self.driver.cuGraphInstantiate(graph, 0))
-
-    def replay(self):
-        checked(self.driver.cuGraphLaunch(self.executable, self.handle))
 
 
 @pytest.mark.parametrize("use_pointers", [False, True])
@@ -93,3 +64,53 @@ def test_an_upload_is_not_captured(device):
     trainer, graph = small_trainer(device), Graph(device)
     with graph.capture() as stream, pytest.raises(ValueError, match="cannot be captured"):
         trainer.step(*smooth_data(10)[:2], stream=stream)
+
+
+@pytest.mark.repetitive
+def test_the_manuals_recipe_for_cupy(device):
+    cupy = pytest.importorskip("cupy")
+    x, target = map(cupy.asarray, smooth_data(1000)[:2])
+    cupy.cuda.Device().synchronize()
+    direct, captured = small_trainer(device), small_trainer(device)
+    names = {"cupy": cupy, "trainer": captured, "x": x, "target": target}
+    exec(sample_with("training.md", "begin_capture("), names)
+    for _ in range(101):
+        loss = direct.step(x, target, batch_size=2**14)
+    assert float(names["loss"]) == float(loss)
+    assert captured.steps == 101
+    np.testing.assert_array_equal(captured.model.get_params(), direct.model.get_params())
+
+
+@pytest.mark.parametrize("non_blocking", [True, False])
+def test_cupys_capture_outlives_a_step_without_its_stream(device, non_blocking):
+    cupy = pytest.importorskip("cupy")
+    x, target = map(cupy.asarray, smooth_data(1000)[:2])
+    direct, captured = small_trainer(device), small_trainer(device)
+    assert float(direct.step(x, target)) == float(captured.step(x, target))
+    with cupy.cuda.Stream(non_blocking=non_blocking) as stream:
+        stream.begin_capture()
+        try:
+            with pytest.raises(ValueError, match="stream="):
+                captured.step(x, target)
+            loss = captured.step(x, target, stream=stream.ptr)
+        finally:
+            graph = stream.end_capture()
+        graph.launch(stream)
+    assert float(loss) == float(direct.step(x, target))
+    assert captured.steps == 2
+
+
+def test_torchs_capture_outlives_a_step_without_its_stream(device):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    x, target = (torch.from_numpy(array).cuda() for array in smooth_data(1000)[:2])
+    direct, captured, graph = small_trainer(device), small_trainer(device), torch.cuda.CUDAGraph()
+    assert float(direct.step(x, target)) == float(captured.step(x, target))
+    with torch.cuda.graph(graph):
+        with pytest.raises(ValueError, match="stream="):
+            captured.step(x, target)
+        loss = captured.step(x, target, stream=torch.cuda.current_stream().cuda_stream)
+    graph.replay()
+    assert float(loss) == float(direct.step(x, target))
+    assert captured.steps == 2
