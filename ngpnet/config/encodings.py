@@ -106,6 +106,7 @@ def parse_encoding(keys: Keys, n_inputs: int) -> EncodingConfig:
         encoding = _parse_nrc(keys, n_inputs)
     else:
         encoding = _parse_formula(keys, otype, n_inputs)
+    keys.warn_of_number_types()
     keys.warn_of_near_misses()
     if encoding.width > MAX_ENCODED_WIDTH:
         raise ValueError(

@@ -142,6 +142,15 @@ class Keys:
         found = _show(_plain(self._mapping[key])) if key in self else "missing"
         return ValueError(f'{self.where}: "{key}" is {found}, but must be {allowed}')
 
+    def warn_of_number_types(self) -> None:
+        """For an encoding or a network, whose types no config sets."""
+        for key in ("dtype", "precision", "output_dtype"):
+            if key in self:
+                warn(
+                    f'{self.where}: "{key}" is ignored in a config; it belongs in the constructor, '
+                    "as precision= and output_dtype=, or as the dtype= of PyTorch's Encoding"
+                )
+
     def warn_of_near_misses(self) -> None:
         """Other unknown keys pass in silence, because projects keep their own in these mappings."""
         if isinstance(self._mapping.get(self.where), Mapping):

@@ -57,5 +57,6 @@ def parse_network(keys: Keys) -> NetworkConfig:
         softplus_sharpness=keys.number("softplus_sharpness", DEFAULT_SHARPNESS, 1e-6, 1e6),
         sine_frequency=keys.number("sine_frequency", 1, 1e-6, 1e6),
     )
+    keys.warn_of_number_types()
     keys.warn_of_near_misses()
     return network

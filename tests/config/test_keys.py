@@ -100,6 +100,18 @@ def test_networks_losses_and_children_warn_too():
         parse_field(3, encoding={"otype": "Composite", "nested": [child]})
 
 
+@pytest.mark.parametrize("key", ["dtype", "precision", "output_dtype"])
+@pytest.mark.parametrize("where", ["encoding", "encoding.nested[0]", "network"])
+def test_a_number_type_is_sent_to_the_constructor(where, key):
+    child = {"otype": "HashGrid"}
+    composite, network = {"otype": "Composite", "nested": [child]}, {}
+    plain = parse_field(3, 1, composite, network)
+    {"encoding": composite, "network": network}.get(where, child)[key] = "float32"
+    with pytest.warns(ConfigWarning, match="belongs in the constructor") as caught:
+        assert parse_field(3, 1, composite, network) == plain
+    assert [str(each.message).split(" is ")[0] for each in caught] == [f'{where}: "{key}"']
+
+
 def test_a_projects_own_keys_pass_in_silence():
     own = {"include_xyz": True, "start_level": 4, "min_resolution": 16, "weight_norm": None, 7: 7}
     grid = {"otype": "DenseGrid", "n_levels": 2, "max_resolution": 32, "log2_hashmap_size": 19}
