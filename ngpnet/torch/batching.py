@@ -33,7 +33,7 @@ def map_over_batch(
         x, _ = pairs[0]
         folded = call(*(_as_rows(tensor, size) for tensor, _ in pairs))
         shape = (size, x.shape[-2])
-        results = tuple(None if rows is None else rows.unflatten(0, shape) for rows in folded)
+        results = tuple(None if y is None else y.reshape(*shape, y.shape[1]) for y in folded)
     return results, tuple(None if result is None else 0 for result in results)
 
 
@@ -43,6 +43,8 @@ def _item(batch: Tensor, index: int) -> Tensor:
 
 
 def _as_rows(tensor: Tensor | None, size: int) -> Tensor | None:
+    """By `reshape`, as the vmap of `is_grads_batched` has no rule for `flatten` or its inverse."""
     if tensor is None or tensor.dim() == 1:
         return tensor
-    return tensor.expand(size, -1, -1).flatten(0, 1)
+    n, width = tensor.shape[-2:]
+    return tensor.expand(size, n, width).reshape(size * n, width)

@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled
 from ngpnet.torch.engine import (
     bare_apply,
     is_eager,
+    is_grads_batched,
     is_transformed,
     never_compiled,
     run,
@@ -48,7 +49,7 @@ class EagerForward(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, dy: Tensor | None) -> Results:
-        if dy is None or not is_eager():
+        if dy is None or not is_eager() or is_grads_batched(dy):
             return Forward.backward(ctx, dy, None)[:3]
         x, params, saved = ctx.saved_tensors
         dy, wanted = unwrap_if_dead(dy), wanted_gradients(ctx)[:2]
@@ -68,13 +69,13 @@ class EagerBackward(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, ddx: Tensor | None, ddparams: Tensor | None) -> Results:
-        is_empty = ddx is None and ddparams is None
-        if is_empty or is_grad_enabled() or not is_eager():
+        # A loss on the input gradient is the ordinary case.
+        is_ordinary = ddx is not None and ddparams is None and not is_grads_batched(ddx)
+        if not is_ordinary or is_grad_enabled() or not is_eager():
             return Backward.backward(ctx, ddx, ddparams)[:4]
-        ddx = None if ddx is None else unwrap_if_dead(ddx)
-        ddparams = None if ddparams is None else unwrap_if_dead(ddparams)
+        ddx = unwrap_if_dead(ddx)
         wanted = wanted_gradients(ctx)[:3]
-        return *ctx.passes.double_backward(*ctx.saved_tensors, ddx, ddparams, wanted), None
+        return *ctx.passes.double_backward(*ctx.saved_tensors, ddx, None, wanted), None
 
 
 _forward, _backward = bare_apply(EagerForward), bare_apply(EagerBackward)

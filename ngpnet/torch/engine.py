@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+from torch.utils._pytree import tree_map_only
 
 is_transformed = torch._C._are_functorch_transforms_active
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # as left by a `torch.func.vjp` that returned
+# `is_grads_batched=True` and `vectorize=True` use an older vmap than `torch.func`'s.
+is_grads_batched = torch._C._functorch.is_legacy_batchedtensor
 _n_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _will_execute = torch._C._will_engine_execute_node
 
@@ -46,6 +50,9 @@ def bare_apply(function: Any) -> Any:
 
 def run(function: Any, tensors: tuple[Tensor | None, ...], *settings: Any) -> Any:
     """`function.apply`, without the parts that this call has no use for."""
+    for tensor in tensors:
+        if tensor is not None and is_grads_batched(tensor):
+            return _run_batched(function, tensors, settings)
     if is_transformed() or forward_ad._current_level >= 0:
         return function.apply(*tensors, *settings)
     plain, requires_grad = [], False
@@ -59,8 +66,34 @@ def run(function: Any, tensors: tuple[Tensor | None, ...], *settings: Any) -> An
     return function.forward(*plain, *settings)
 
 
+def _run_batched(function: Any, tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """Applies the function's `vmap` rule, which the older vmap does not ask for.
+
+    Autograd records on the tensors inside the batches, so they are unwrapped before `apply`.
+    """
+    levels = [0 if tensor is None else _innermost_level(tensor) for tensor in tensors]
+    level = max(levels)
+    dims = [0 if each == level else None for each in levels]
+    plain = [
+        tensor if dim is None else torch._remove_batch_dim(tensor, level, 0, dim)
+        for tensor, dim in zip(tensors, dims, strict=True)
+    ]
+    info = SimpleNamespace(batch_size=len(plain[levels.index(level)]))
+    results, _ = function.vmap(info, (*dims, *(None for _ in settings)), *plain, *settings)
+    return tree_map_only(Tensor, lambda result: torch._add_batch_dim(result, 0, level), results)
+
+
+def _innermost_level(tensor: Tensor) -> int:
+    """Nested vmaps count from 1. PyTorch's own count does not reach a GPU's backward thread."""
+    level = 0
+    while is_grads_batched(tensor):
+        level += 1
+        tensor = torch._remove_batch_dim(tensor, level, 1, 0)
+    return level
+
+
 def never_compiled(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` out of a backward that a compiled function sets off.
+    """Keeps `torch.compile` out of a backward, or the like, that a compiled function sets off.
 
     As a decorator, `torch.compiler.disable` would import the compiler for everyone.
     """

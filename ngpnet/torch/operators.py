@@ -13,6 +13,7 @@ from ngpnet.operators.feconv import FILTER_SHAPES
 from ngpnet.operators.handle import integers
 from ngpnet.plan.feconv import CHANNELS, STENCIL_POINTS
 from ngpnet.plan.request import Pass
+from ngpnet.torch.batching import map_over_batch
 from ngpnet.torch.buffers import address, dense, scratch, stream_getter
 from ngpnet.torch.eager import evaluate
 from ngpnet.torch.engine import is_recorded, run, wanted_gradients
@@ -112,6 +113,14 @@ class _Stencil(torch.autograd.Function):
             raise RuntimeError("feconv has no gradient by filters; pass filters.detach()")
         result = run(_Stencil, (gradient, *ctx.saved_tensors), ctx.stencil, not ctx.transposed)
         return result, None, None, None, None, None
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *inputs: Any) -> Any:
+        def call(*tensors: Tensor) -> Results:
+            return (run(_Stencil, tensors, *inputs[4:]),)
+
+        (result,), (dim,) = map_over_batch(call, info.batch_size, inputs[:4], dims[:4], True)
+        return result, dim
 
 
 def _outside_graph(function: Any, *arguments: Any) -> Tensor:

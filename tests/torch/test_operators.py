@@ -124,6 +124,17 @@ def test_feconv_passes_gradcheck_twice(device):
     assert gradgradcheck(lambda U: feconv(U, *tables) ** 2, U)
 
 
+def test_both_take_a_batch_of_gradients(device):
+    x, h, *_ = tensors(device)
+    U, tables = torch.randn(1, 18, 2, 1, 2, device=device), lopsided_tables(device, torch.float32)
+    for y, inputs in ((sample(x, h), (x, h)), (feconv(U.requires_grad_(), *tables), (U,))):
+        batch = torch.randn(3, *y.shape, device=device)
+        ours = grad(y, inputs, batch, retain_graph=True, is_grads_batched=True)
+        for i, dy in enumerate(batch):
+            wanted = [each.cpu().numpy() for each in grad(y, inputs, dy, retain_graph=True)]
+            assert_all_close([each[i] for each in ours], wanted)
+
+
 def test_the_gradient_of_the_energy_is_the_force(device):
     solid = np.random.default_rng(0).random((3, 4, 5)) < 0.6
     tables = [torch.from_numpy(table).to(device) for table in feconv_tables(solid)]
