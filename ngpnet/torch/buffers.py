@@ -1,5 +1,6 @@
 """Tensors as the pointer calls take them. Nothing checks a pointer after this."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,17 @@ def dense(
     if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
         return tensor
     return tensor.to_dense().resolve_neg().to(dtype).contiguous()
+
+
+def float32_params(params: Tensor) -> Tensor:
+    """A differentiable conversion, which says so if it loses digits."""
+    if params.dtype is torch.float64:
+        warnings.warn(
+            "params is float64, as after module.double(), but ngpnet rounds it to float32, and "
+            "goes on computing in the module's precision and returning its output_dtype",
+            stacklevel=5,  # the caller of the module
+        )
+    return params.float()
 
 
 def address(tensor: Tensor | None) -> int:

@@ -8,6 +8,7 @@ loads during compilation, because that front end takes seconds to import.
 import torch
 from torch import Tensor
 
+from ngpnet.torch.buffers import float32_params
 from ngpnet.torch.eager import evaluate
 from ngpnet.torch.passes import passes_for
 
@@ -16,4 +17,5 @@ from ngpnet.torch.passes import passes_for
 def evaluate_in_graph(
     x: Tensor, params: Tensor, config: str, active_levels: int | None, third_order: str
 ) -> Tensor:
-    return evaluate(x, params, passes_for(config, params.device, active_levels, third_order))
+    passes = passes_for(config, params.device, active_levels, third_order)
+    return evaluate(x, float32_params(params), passes)

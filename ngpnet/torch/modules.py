@@ -10,6 +10,7 @@ from torch import Tensor
 from ngpnet._field import Field
 from ngpnet.model import Model
 from ngpnet.torch import native
+from ngpnet.torch.buffers import float32_params
 from ngpnet.torch.eager import evaluate
 from ngpnet.torch.native import Config
 from ngpnet.torch.options import check_active_levels, check_third_order, resolve
@@ -71,8 +72,6 @@ class Module(torch.nn.Module):
             )
         if x.dtype is not torch.float32 or x.device != device:
             x = _converted(x, device)
-        if params.dtype is not torch.float32:
-            params = params.float()
         rows = (x if len(shape) == 2 else x.unsqueeze(0).flatten(0, -2)).contiguous()
         if torch.compiler.is_compiling():
             from ngpnet.torch.compiling import evaluate_in_graph
@@ -81,8 +80,12 @@ class Module(torch.nn.Module):
                 rows, params, self._config, self._active_levels, self._third_order
             )
         else:
+            if params.dtype is not torch.float32:
+                params = float32_params(params)
             passes = passes_for(self._config, device, self._active_levels, self._third_order)
             y = evaluate(rows, params, passes)
+            if (watch := self.native_tcnn_module.flush_watch).calls_left:
+                watch.attach(y)
         return y if len(shape) == 2 else y.view(*shape[:-1], self.n_output_dims)
 
     @property

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor
 
 from ngpnet._field import Field
+from ngpnet.torch.buffers import float32_params
+from ngpnet.torch.eager import evaluate
+from ngpnet.torch.engine import never_compiled, run
+from ngpnet.torch.flushing import FlushWatch
+from ngpnet.torch.functions import Backward
 from ngpnet.torch.hyperparams import hyperparams, reported_otype
 from ngpnet.torch.options import Options, resolve
 from ngpnet.torch.passes import Passes, Results, field_for, passes_for
@@ -41,7 +47,7 @@ class Context:
 
 
 class Module:
-    """A field's description, and its passes without autograd, with outputs padded as stored.
+    """A field's description, and its passes, with outputs padded as stored.
 
     It is plain data, so it can be pickled and belongs to no device.
     """
@@ -94,6 +100,26 @@ class Module:
         )
         return ddy, _like(params, dparams), dx
 
+    @never_compiled
+    def differentiable_fwd(self, input: Tensor, params: Tensor) -> Any:
+        """`fwd`'s output, recorded by autograd."""
+        y = evaluate(input.float(), float32_params(params), self._passes(params))
+        if self.flush_watch.calls_left:
+            self.flush_watch.attach(y)
+        return y
+
+    @never_compiled
+    def differentiable_bwd(self, input: Tensor, params: Tensor, dL_doutput: Tensor) -> Results:
+        """`bwd`'s results, recorded by autograd."""
+        tensors = input.float(), float32_params(params), dL_doutput, None
+        wanted = (input.requires_grad, params.requires_grad)
+        dx, dparams = run(Backward, tensors, self._passes(params), wanted)
+        return dx, _like(params, dparams)
+
+    @cached_property
+    def flush_watch(self) -> FlushWatch:
+        return FlushWatch(self.options.output_dtype)
+
     def initial_params(self, seed: int) -> Tensor:
         device = self.options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         return torch.from_numpy(self._description().initial_params(seed)).to(device)
@@ -123,7 +149,7 @@ class Module:
         return field_for(self._padded, _CPU)
 
     def _passes(self, params: Tensor) -> Passes:
-        return passes_for(self._padded, params.device, None, "raise")
+        return passes_for(self._padded, params.device, None, self.options.third_order)
 
 
 def create_network_with_input_encoding(

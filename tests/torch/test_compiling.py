@@ -34,6 +34,20 @@ def test_input_gradients_leading_axes_and_inference(device):
         assert torch.equal(compiled(x), module(x))
 
 
+def test_float64_parameters_warn_while_compiling():
+    module, x = make_module("cpu"), points("cpu", 9)
+    wanted = module(x)
+    with pytest.warns(UserWarning, match="params is float64"):
+        y = torch.compile(module.double(), fullgraph=True, backend="aot_eager")(x)
+    assert_close(y, wanted, 0)
+
+
+def test_a_compiled_function_can_set_off_a_watched_backward():
+    total = make_module("cpu", "float16")(points("cpu", 9)).float().sum()
+    with pytest.warns(UserWarning, match="mostly zero in float16"):
+        torch.compile(lambda total: (total * 1e-9).backward(), backend="eager")(total)
+
+
 def test_a_second_derivative_is_right_or_raises(device):
     module, x = make_module(device), points(device, 9, grad=True)
 

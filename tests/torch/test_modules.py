@@ -147,6 +147,24 @@ def test_integer_inputs_and_converted_parameters(device):
     assert_close(module.params.grad, wanted[1], 1e-3)
 
 
+def test_float64_parameters_warn_that_nothing_is_gained(device):
+    module, x = make_module(device), points(device, 9)
+    wanted = module(x)
+    with pytest.warns(UserWarning, match=r"module\.double\(\).*float32") as caught:
+        y = module.double()(x.double())
+    assert y.dtype == torch.float32 and torch.equal(y, wanted)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_frequency_is_as_accurate_in_its_last_octave_as_in_its_first(device):
+    config = {"otype": "Frequency", "n_frequencies": 24}
+    x = points(device, 300)
+    y = tcnn.Encoding(3, config, dtype=torch.float32, device=device)(x)
+    angles = np.pi * to_numpy(x)[..., None] * 2.0 ** np.arange(24)
+    wanted = np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(300, -1)
+    assert np.abs(to_numpy(y) - wanted).max() < 1e-6
+
+
 @pytest.mark.parametrize("leading", [(0,), (4, 0)], ids=str)
 def test_an_empty_batch_gives_zero_gradients(device, leading):
     module, x = make_module(device), points(device, *leading, grad=True)

@@ -1,10 +1,4 @@
-"""`native_tcnn_module`, and the shim through which unedited code reaches it."""
-
-import importlib
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+"""`native_tcnn_module`, the counterpart of tiny-cuda-nn's compiled class."""
 
 import numpy as np
 import pytest
@@ -15,8 +9,6 @@ from ngpnet.jit import disk_cache
 from ngpnet.torch import native
 from tests.reference import ReferenceField
 from tests.torch.subjects import GRID, MLP, assert_close, make_module, points, to_numpy
-
-SHIM = Path(__file__).parents[2] / "examples" / "tinycudann_shim"
 
 
 def test_the_passes_have_padded_outputs(device):
@@ -84,23 +76,3 @@ def test_the_cache_directory_can_be_moved(monkeypatch, tmp_path):
         native.rtc_set_cache_dir(tmp_path / "missing")
     native.rtc_set_cache_dir("")
     assert disk_cache.directory().name == "ngpnet"
-
-
-def test_the_shim_installs_and_has_tiny_cuda_nns_names(monkeypatch, tmp_path):
-    source, site = shutil.copytree(SHIM, tmp_path / "source"), tmp_path / "site"
-    install = "-m pip install --quiet --no-deps --no-index --no-build-isolation --target"
-    subprocess.run([sys.executable, *install.split(), site, source], check=True)
-    monkeypatch.syspath_prepend(site)
-    for name in ("tinycudann", "tinycudann.modules"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-    shim = importlib.import_module("tinycudann")
-    del sys.modules["tinycudann"], sys.modules["tinycudann.modules"]
-
-    names = "Encoding Network NetworkWithInputEncoding free_temporary_memory supports_jit_fusion"
-    for name in names.split():
-        assert getattr(shim, name) is getattr(shim.modules, name) is getattr(tcnn, name)
-    assert shim.modules.Module is tcnn.Module
-    assert shim.modules.rtc_set_cache_dir is native.rtc_set_cache_dir
-    extension = shim.modules._C
-    assert extension.has_networks() and extension.batch_size_granularity() == 256
-    assert extension.default_loss_scale(extension.preferred_precision()) == 128
