@@ -135,6 +135,15 @@ def test_both_take_a_batch_of_gradients(device):
             assert_all_close([each[i] for each in ours], wanted)
 
 
+def test_feconv_under_vmap(device):
+    U, tables = (
+        torch.randn(3, 1, 18, 2, 1, 2, device=device),
+        lopsided_tables(device, torch.float32),
+    )
+    mapped = torch.func.vmap(lambda U: feconv(U, *tables))(U)
+    assert torch.equal(mapped, torch.stack([feconv(each, *tables) for each in U]))
+
+
 def test_the_gradient_of_the_energy_is_the_force(device):
     solid = np.random.default_rng(0).random((3, 4, 5)) < 0.6
     tables = [torch.from_numpy(table).to(device) for table in feconv_tables(solid)]
