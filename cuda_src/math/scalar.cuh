@@ -68,8 +68,15 @@ NGPNET_FN float cos_pi(float x) { return cospif(x); }
 
 #else
 
-NGPNET_FN u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
-NGPNET_FN float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+// __builtin_bit_cast came only with GCC 11.
+template <class To, class From> NGPNET_FN To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+NGPNET_FN u32 bits_of(float x) { return bit_cast<u32>(x); }
+NGPNET_FN float float_from_bits(u32 bits) { return bit_cast<float>(bits); }
 NGPNET_FN u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 NGPNET_FN int truncate_to_int(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : int(x);

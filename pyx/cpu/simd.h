@@ -50,8 +50,18 @@ template <class Wide, class Narrow> void vectorised(Wide, Narrow narrow) { with_
 template <class Body> void vectorised(Body body) { vectorised(body, body); }
 
 // N floats that arithmetic treats as one value, at any address that a float can have.
-template <int N> struct Lanes {
-  typedef float Type __attribute__((vector_size(4 * N), aligned(4), may_alias));
-};
+// GCC 8 silently drops `aligned` from a typedef that depends on a template's parameter, so each N is spelled out.
+template <int N> struct Lanes;
+#define NGPNET_LANES(N)                                                            \
+  template <> struct Lanes<N> {                                                    \
+    typedef float Type __attribute__((vector_size(4 * N), aligned(4), may_alias)); \
+  };                                                                               \
+  static_assert(alignof(Lanes<N>::Type) == alignof(float))
+NGPNET_LANES(1);
+NGPNET_LANES(2);
+NGPNET_LANES(4);
+NGPNET_LANES(8);
+NGPNET_LANES(32);
+#undef NGPNET_LANES
 
 }  // namespace ngpnet::cpu

@@ -35,7 +35,8 @@ template <class S> class LevelSum {
     if (i64(level.size) * grid.n_features > cached_floats) prefetch_entries(n_corners, grid.n_features, table);
     weigh_corners(n_corners);
     with_features(grid, [&](auto features) {
-      add_terms<decltype(features)::value>(n_corners, gradient, rows, table);
+      // GCC 8 needs the `this`.
+      this->template add_terms<decltype(features)::value>(n_corners, gradient, rows, table);
     });
   }
 

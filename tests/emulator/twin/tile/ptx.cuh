@@ -31,7 +31,7 @@ NGPNET_FN void sync_group(int barrier, int threads, NGPNET_CALLER) {
 }
 
 template <class T> NGPNET_FN T shuffle(T value, int lane, NGPNET_CALLER) {
-  return __builtin_bit_cast(T, emulator::shuffle(__builtin_bit_cast(u32, value), lane & 31, {file, line}));
+  return bit_cast<T>(emulator::shuffle(bit_cast<u32>(value), lane & 31, {file, line}));
 }
 
 template <class T> NGPNET_FN T shuffle_xor(T value, int mask, NGPNET_CALLER) {
