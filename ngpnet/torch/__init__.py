@@ -1,5 +1,11 @@
 """PyTorch modules with tiny-cuda-nn's interface: `import ngpnet.torch as tcnn`."""
 
+import torch
+
+# Not PyTorch's own comparison, which puts a container's 2.4.0a0 before 2.4.
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 4):
+    raise ImportError(f"ngpnet.torch needs PyTorch 2.4 or later, but this is {torch.__version__}")
+
 from ngpnet.torch.modules import Encoding, Module, Network, NetworkWithInputEncoding, from_model
 from ngpnet.torch.native import free_temporary_memory, supports_jit_fusion
 from ngpnet.torch.operators import feconv, hash_sample

@@ -16,7 +16,7 @@ from ngpnet.plan.request import Pass
 from ngpnet.torch.batching import map_over_batch
 from ngpnet.torch.buffers import address, dense, scratch, stream_getter
 from ngpnet.torch.eager import evaluate
-from ngpnet.torch.engine import is_recorded, run, wanted_gradients
+from ngpnet.torch.engine import is_recorded, is_transformed, run, wanted_gradients
 from ngpnet.torch.passes import Results
 from ngpnet.torch.sample_passes import SamplePasses
 
@@ -48,7 +48,7 @@ def hash_sample(
     if x.shape[2] not in (2, 3):
         raise ValueError(f"x has shape {tuple(x.shape)}, but its points must have 2 or 3 axes")
     _check("h", h, device, torch.float32, (len(x), "rows", "C"))
-    rows = integers("offsets", offsets, 0, MAX_PARAMS)
+    rows = integers("offsets", _readable(offsets), 0, MAX_PARAMS)
     growth = [each.item() if hasattr(each, "item") else each for each in (beta, base_res)]
     grid = _hash_sample_for(x.shape[2], h.shape[2], rows, *growth, mode, device=str(device))
     if h.shape[1] != rows[-1]:
@@ -132,6 +132,13 @@ def _refuse_recording(name: str) -> None:
     """A recording would hold the result's allocation, and not the call that fills it."""
     if is_recorded():
         raise RuntimeError(f"{name} cannot be traced or exported; torch.compile can call it")
+
+
+def _readable(values: Any) -> Any:
+    """Within a `torch.func` transform, older PyTorch has `item` but no working `tolist`."""
+    if not (is_transformed() and isinstance(values, Tensor)):
+        return values
+    return [_readable(each) for each in values.cpu()] if values.ndim else values.item()
 
 
 def _widened(tensor: Any) -> Any:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -71,6 +73,19 @@ def test_hash_sample_in_forward_mode_and_under_vmap(device):
     assert_all_close([slope], REFERENCE.double_backward(*(BUFFERS[name] for name in NAMES))[2:])
     mapped = torch.func.vmap(sample, (0, None))(torch.stack([x, x.flip(1)]), h)
     assert torch.equal(mapped, torch.stack([y, y.flip(1)]))
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_a_tensor_of_offsets_is_read_under_a_transform(device, made_inside):
+    x, h, dy, *_ = (tensor.detach() for tensor in tensors(device))
+    offsets = torch.tensor(SMALL.settings[0], device=device)
+
+    def loss(x):
+        rows = offsets + 0 if made_inside else offsets
+        return (hash_sample(x, h, rows, SMALL.beta, SMALL.base_res) * dy).sum()
+
+    expected = REFERENCE.backward(*(BUFFERS[name] for name in NAMES[:3]))[0]
+    assert_all_close([torch.func.grad(loss)(x)], [expected])
 
 
 def test_autocast_computes_in_float32(device):
@@ -199,9 +214,12 @@ def test_a_recording_that_would_miss_the_call_is_refused(linear_map):
         def forward(self, z):
             return f(z)
 
-    for record in (lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace, torch.export.export):
+    export = partial(torch.export.export, strict=False)  # older PyTorch defaults to strict
+    for record in (lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace, export):
         with pytest.raises(RuntimeError, match="cannot be traced or exported"):
             record(Caller(), (z,))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="disable"):
+        export(Caller(), (z,), strict=True)
 
 
 def test_bad_arguments_of_feconv(device):
