@@ -2,17 +2,20 @@
 
 import argparse
 import platform
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from ngpnet import CudaError, Model, Trainer
 from ngpnet.jit import disk_cache, gpu, nvrtc
+from ngpnet.jit.remedies import OLDEST_NVRTC, dotted
 
 Check = Callable[[], str]  # returns what it found, or raises an error that gives the remedy
 
@@ -39,16 +42,22 @@ def main() -> int:
 
 
 def _checks() -> Iterator[tuple[str, Check]]:
-    try:
-        cards = gpu.card_names()
-    except CudaError:  # the driver's line says why
-        cards = []
+    cards = _cards()
     yield "driver", _driver
     yield "NVRTC", partial(_compiler, is_needed=bool(cards))
+    if find_spec("torch"):
+        yield "torch", _with_torch
     yield "cache", _cache
     yield "cpu", partial(_train, "cpu")
     for ordinal, card in enumerate(cards):
         yield f"cuda:{ordinal}", partial(_card, card, f"cuda:{ordinal}")
+
+
+def _cards() -> list[str]:
+    try:
+        return gpu.card_names()
+    except CudaError:  # the driver's line says why
+        return []
 
 
 def _version() -> str:
@@ -64,19 +73,35 @@ def _driver() -> str:
             "no GPU is visible, so fields run on the CPU. If there is one, check nvidia-smi, "
             "CUDA_VISIBLE_DEVICES and, in a container, --gpus"
         )
-    major, minor = gpu.driver_version()
-    return f"CUDA {major}.{minor}, GPUs: {len(gpu.card_names())}"
+    return f"CUDA {dotted(gpu.driver_version())}, GPUs: {len(gpu.card_names())}"
 
 
 def _compiler(is_needed: bool) -> str:
     try:
-        major, minor = nvrtc.version()
+        version = nvrtc.version()
     except CudaError:
         if is_needed:
             raise
         return f"not found, and only a GPU needs it. For one, {nvrtc.INSTALL_ADVICE}"
-    known = nvrtc.architectures()
-    return f"{major}.{minor}, for cards up to sm_{max(known)}"
+    if version < OLDEST_NVRTC:  # a card's own line has the remedy
+        return f"{dotted(version)}, but a GPU needs {dotted(OLDEST_NVRTC)} or later"
+    return f"{dotted(version)}, for cards up to sm_{max(nvrtc.architectures())}"
+
+
+def _with_torch() -> str:
+    """In another process, as each keeps the NVRTC that it loads first, and PyTorch has its own."""
+    script = "import torch, ngpnet.__main__ as check; print(check._after_torch(torch.__version__))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        raise RuntimeError(f"in a script that imports it first: {lines[-1]}")
+    return done.stdout.splitlines()[-1]
+
+
+def _after_torch(version: str) -> str:
+    for ordinal in range(len(_cards())):
+        gpu.describe(ordinal)  # raises if this NVRTC does not suit the card and its driver
+    return f"{version}; a script that imports it first gets NVRTC: {_compiler(is_needed=False)}"
 
 
 def _cache() -> str:

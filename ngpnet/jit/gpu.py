@@ -1,14 +1,13 @@
-"""Asks the driver, through cuda-python, what it drives and what a `Device` is made of."""
+"""Asks the driver, through cuda-bindings, what it drives and what a `Device` is made of."""
 
 import os
 from array import array
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from ngpnet.errors import CudaError
-from ngpnet.jit import nvrtc
+from ngpnet.jit import nvrtc, remedies, system
 from ngpnet.jit.targets import choose_target
 from ngpnet.plan.program import Kernel
 from ngpnet.plan.request import DeviceLimits
@@ -28,6 +27,7 @@ _TABLE_VERSION = 12000  # fixes the signatures, whatever the driver's own versio
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: handle 0 is the default stream
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 
+_CPU_ADVICE = 'pass device="cpu" to work without a GPU'
 FORK_ADVICE = (
     "CUDA does not work in a process that was forked after its parent had used it; "
     'start processes with multiprocessing\'s "spawn" method'
@@ -41,8 +41,11 @@ def is_present() -> bool:
         _driver()
     except CudaError as error:
         if error.code == _NO_DEVICE:
+            # Under WSL2 it is also the answer of a Linux driver that hides Windows' own.
+            if system.has_wsl_card() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+                raise
             return False
-        if error.code in (None, _STUB_LIBRARY) and not _card_is_visible():
+        if error.code in (None, _STUB_LIBRARY) and not system.card_is_visible():
             return False
         raise
     return True
@@ -50,8 +53,7 @@ def is_present() -> bool:
 
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
-    (encoded,) = _call("cuDriverGetVersion")
-    return encoded // 1000, encoded % 1000 // 10
+    return _decoded(*_call("cuDriverGetVersion"))
 
 
 def card_names() -> list[str]:
@@ -105,13 +107,12 @@ def _limits(ordinal: int) -> DeviceLimits:
     )
 
 
-def _card_is_visible() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
-
-
 def _call(function: str, *arguments: Any) -> list[Any]:
-    status, *results = getattr(_driver(), function)(*arguments)
+    driver = _driver()
+    try:
+        status, *results = getattr(driver, function)(*arguments)
+    except RuntimeError as error:
+        raise _unreachable(driver, function) from error
     if status:
         raise CudaError(f"{function} failed with {status.name}", int(status))
     return list(results)
@@ -127,17 +128,43 @@ def _driver() -> Any:
 @cache
 def _start_driver() -> tuple[Any, int]:
     """The bindings, and the process in which they work."""
-    advice = 'pass device="cpu" to work without a GPU'
     try:
         from cuda.bindings import driver
-
-        (status,) = driver.cuInit(0)
-    except Exception as error:  # its class depends on the version of cuda-python
+    except ImportError as error:
         raise CudaError(
-            f"no NVIDIA driver was found for CUDA 12 or later: install one, or {advice}"
+            f"cuda-bindings does not import ({error}): reinstall it, or {_CPU_ADVICE}"
         ) from error
-    if status == _NOT_INITIALIZED:  # as when the parent used CUDA through another library
-        advice = f"{advice}. {FORK_ADVICE}"
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # its class depends on the version of cuda-bindings
+        raise _unreachable(driver, "cuInit") from error
     if status:
-        raise CudaError(f"the NVIDIA driver did not start ({status.name}); {advice}", int(status))
+        message = f"the NVIDIA driver did not start ({status.name}); {_CPU_ADVICE}"
+        if status == _NOT_INITIALIZED:  # as when the parent used CUDA through another library
+            raise CudaError(f"{message}. {FORK_ADVICE}", int(status))
+        raise CudaError(_with_wsl_advice(message), int(status))
     return driver, os.getpid()
+
+
+def _unreachable(driver: Any, function: str) -> CudaError:
+    """Why the bindings found no `function`. Newer ones than the driver work until this happens."""
+    try:
+        version = _decoded(driver.cuDriverGetVersion()[1])
+    except Exception:
+        message = f"no NVIDIA driver was found for CUDA 12 or later: install one, or {_CPU_ADVICE}"
+        return CudaError(_with_wsl_advice(message))
+    bindings = _decoded(driver.CUDA_VERSION)
+    is_too_new = bindings[0] > version[0] >= 12
+    return CudaError(
+        f"cuda-bindings {remedies.dotted(bindings)} finds no {function} in the driver for CUDA "
+        f"{remedies.dotted(version)}: "
+        + (remedies.for_new_bindings(version) if is_too_new else "update the driver")
+    )
+
+
+def _with_wsl_advice(message: str) -> str:
+    return f"{message}. {system.WSL_ADVICE}" if system.has_wsl_card() else message
+
+
+def _decoded(version: int) -> tuple[int, int]:
+    return version // 1000, version % 1000 // 10

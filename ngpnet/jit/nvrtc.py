@@ -113,6 +113,6 @@ def _library() -> Any:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except Exception as error:  # its class depends on the version of cuda-python
+    except Exception as error:  # its class depends on the version of cuda-bindings
         raise CudaError(f"NVRTC was not found: {INSTALL_ADVICE}") from error
     return nvrtc

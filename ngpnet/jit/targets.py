@@ -4,14 +4,11 @@ import os
 from dataclasses import replace
 
 from ngpnet.errors import CudaError
-from ngpnet.jit import nvrtc
+from ngpnet.jit import nvrtc, remedies
+from ngpnet.jit.remedies import OLDEST_NVRTC, Version, dotted
 from ngpnet.plan.request import DeviceLimits
 
-Version = tuple[int, int]
-
 _OLDEST_ARCHITECTURE = 75
-_OLDEST_NVRTC = (12, 8)
-_NVRTC_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}  # by our extra
 # A block's most shared memory on the cards that NGPNET_ARCHITECTURE can imitate.
 _SHARED_BYTES = {"75": 64 * 1024, "80": 163 * 1024, "86": 99 * 1024}
 
@@ -24,14 +21,8 @@ def choose_target(card: DeviceLimits, driver: Version) -> tuple[DeviceLimits, nv
             '(Turing) or later; pass device="cpu" to work without it'
         )
     if driver < (12, 0):
-        raise CudaError(f"the driver is for CUDA {_dotted(driver)}: update it to 12 or later")
-    try:
-        compiler = nvrtc.version()
-    except CudaError as error:
-        raise CudaError(
-            f"NVRTC was not found. For this driver's CUDA {_dotted(driver)}, "
-            f"run: {_installation(driver)}"
-        ) from error
+        raise CudaError(f"the driver is for CUDA {dotted(driver)}: update it to 12 or later")
+    compiler = _compiler_version(driver)
 
     limits, target = card, nvrtc.Target(card.architecture)
     if imitated := os.environ.get("NGPNET_ARCHITECTURE"):
@@ -43,10 +34,24 @@ def choose_target(card: DeviceLimits, driver: Version) -> tuple[DeviceLimits, nv
     # A driver loads any cubin of its major version, but no PTX that is newer than itself.
     if compiler[0] > driver[0] or (target.ptx and compiler > driver):
         raise CudaError(
-            f"NVRTC {_dotted(compiler)} is newer than the driver's CUDA {_dotted(driver)}: "
-            + _remedy(compiler, driver, target.ptx)
+            f"NVRTC {dotted(compiler)} is newer than the driver's CUDA {dotted(driver)}: "
+            + remedies.for_new_nvrtc(compiler, driver, target.ptx)
         )
     return limits, target
+
+
+def _compiler_version(driver: Version) -> Version:
+    try:
+        compiler = nvrtc.version()
+    except CudaError as error:
+        remedy = remedies.for_missing_or_old_nvrtc(None, driver)
+        raise CudaError(f"NVRTC was not found: {remedy}") from error
+    if compiler < OLDEST_NVRTC:
+        raise CudaError(
+            f"NVRTC {dotted(compiler)} is older than the {dotted(OLDEST_NVRTC)} that ngpnet needs: "
+            + remedies.for_missing_or_old_nvrtc(compiler, driver)
+        )
+    return compiler
 
 
 def _imitate(card: DeviceLimits, architecture: str) -> DeviceLimits:
@@ -57,31 +62,3 @@ def _imitate(card: DeviceLimits, architecture: str) -> DeviceLimits:
         )
     shared_bytes = min(card.shared_bytes, _SHARED_BYTES[architecture])
     return replace(card, architecture=int(architecture), shared_bytes=shared_bytes)
-
-
-def _remedy(compiler: Version, driver: Version, ptx: bool) -> str:
-    if ptx and driver < _OLDEST_NVRTC:
-        return "update the driver"
-    command = _installation(driver)
-    if compiler[0] > driver[0]:  # with two installed, the newer is loaded
-        command = f"pip uninstall {_package(compiler)} && {command}"
-    if ptx:  # an extra brings the newest NVRTC of its major version
-        command += f' "{_package(driver)}=={_dotted(driver)}.*"'
-    return f"update the driver, or run: {command}"
-
-
-def _installation(driver: Version) -> str:
-    return f'pip install "ngpnet[cu{_extra(driver)}]"'
-
-
-def _package(version: Version) -> str:
-    return _NVRTC_PACKAGES[_extra(version)]
-
-
-def _extra(version: Version) -> int:
-    """Later drivers load the newest extra's cubins too."""
-    return min(version[0], max(_NVRTC_PACKAGES))
-
-
-def _dotted(version: Version) -> str:
-    return f"{version[0]}.{version[1]}"

@@ -11,7 +11,7 @@ import pytest
 
 import ngpnet
 from ngpnet import __main__ as self_check
-from ngpnet.jit import gpu, nvrtc
+from ngpnet.jit import gpu, nvrtc, remedies
 
 
 @pytest.fixture
@@ -21,6 +21,8 @@ def report(capsys, monkeypatch, tmp_path):
     monkeypatch.delenv("NGPNET_ARCHITECTURE", raising=False)
     monkeypatch.setattr(gpu, "is_present", gpu.is_present.__wrapped__)
     monkeypatch.setattr(gpu, "_driver", failing("no device", 100))
+    monkeypatch.setattr(remedies, "torch_cuda", lambda: None)
+    monkeypatch.setattr(self_check, "find_spec", lambda name: None)
 
     def run():
         status = self_check.main()
@@ -73,6 +75,45 @@ def test_the_command_trains_on_this_machine(backend):
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     assert any(s.startswith(backend) and "took the error" in s for s in done.stdout.splitlines())
+
+
+@pytest.fixture
+def install_torch(report, monkeypatch, tmp_path):
+    """Makes `import torch` run `code`, in the processes that start from now on."""
+
+    def install(code):
+        (tmp_path / "torch.py").write_text(f"__version__ = '2.4.0'\n{code}")
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(ngpnet.__file__).parents[1]}")
+        monkeypatch.setattr(self_check, "find_spec", lambda name: name == "torch")
+
+    return install
+
+
+def test_the_nvrtc_that_pytorch_loads_is_reported_too(report, install_torch, monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
+    install_torch("import ngpnet.jit; ngpnet.jit.nvrtc.version = lambda: (12, 1)")
+    status, lines = report()
+    assert status == 0
+    assert lines["NVRTC"].startswith("13.0")
+    assert lines["torch"].startswith("2.4.0; a script that imports it first gets NVRTC: 12.1")
+
+
+def test_an_nvrtc_of_pytorchs_that_the_card_cannot_use_fails(report, install_torch):
+    install_torch(
+        "import pytest, ngpnet.jit\n"
+        "from tests.installation.test_self_check import imitate_card\n"
+        "imitate_card(pytest.MonkeyPatch(), 8, 6, driver=13000)\n"
+        "ngpnet.jit.nvrtc.version = lambda: (11, 8)"
+    )
+    status, lines = report()
+    assert (status, lines["Failed:"]) == (1, "torch.")
+    assert "NVRTC 11.8 is older" in lines["torch"]
+
+
+def test_an_old_nvrtc_is_only_a_warning_without_a_card(report, monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 0))
+    status, lines = report()
+    assert (status, lines["NVRTC"]) == (0, "12.0, but a GPU needs 12.1 or later")
 
 
 def test_the_cpu_needs_neither_driver_nor_nvrtc(report, monkeypatch):

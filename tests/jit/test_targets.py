@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ngpnet import CudaError
-from ngpnet.jit import Target, nvrtc
+from ngpnet.jit import Target, nvrtc, remedies
 from ngpnet.jit.targets import choose_target
 from ngpnet.plan.request import DeviceLimits
 
@@ -15,6 +15,7 @@ H100 = DeviceLimits(90, 132, 232448, 50 * 2**20)
 @pytest.fixture(autouse=True)
 def nvrtc_12_8(monkeypatch):
     monkeypatch.delenv("NGPNET_ARCHITECTURE", raising=False)
+    monkeypatch.setattr(remedies, "torch_cuda", lambda: None)
     monkeypatch.setattr(nvrtc, "version", lambda: (12, 8))
     monkeypatch.setattr(nvrtc, "architectures", lambda: [70, 75, 80, 86, 89, 90, 100, 120])
 
@@ -41,7 +42,8 @@ def test_imitating_an_older_card(monkeypatch, architecture, shared):
     [
         ((13, 5), (13, 0), 'run: pip install "ngpnet[cu13]" "nvidia-cuda-nvrtc==13.0.*"'),
         ((13, 0), (12, 8), '-nvrtc && pip install "ngpnet[cu12]" "nvidia-cuda-nvrtc-cu12==12.8.*"'),
-        ((12, 9), (12, 4), "update the driver"),
+        ((12, 9), (12, 4), 'run: pip install "ngpnet[cu12]" "nvidia-cuda-nvrtc-cu12==12.4.*"'),
+        ((12, 9), (12, 0), "update the driver"),
     ],
 )
 def test_ptx_needs_an_nvrtc_as_old_as_the_driver(monkeypatch, compiler, driver, ending):
@@ -50,6 +52,18 @@ def test_ptx_needs_an_nvrtc_as_old_as_the_driver(monkeypatch, compiler, driver, 
     with pytest.raises(CudaError) as refusal:
         choose_target(H100, driver)
     assert str(refusal.value).endswith(ending)
+
+
+def test_ptx_never_asks_to_replace_pytorchs_nvrtc(monkeypatch):
+    monkeypatch.setenv("NGPNET_ARCHITECTURE", "80")
+    monkeypatch.setattr(remedies, "torch_cuda", lambda: 12)
+    with pytest.raises(CudaError, match=r"install a PyTorch for CUDA 12\.4$"):
+        choose_target(H100, (12, 4))
+
+
+def test_the_oldest_nvrtc_is_accepted(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+    assert choose_target(H100, (12, 0)) == (H100, Target(90))
 
 
 @pytest.mark.parametrize("setting", ["sm_75", "86"])
