@@ -7,8 +7,12 @@ STAMP := $(VENV)/installed
 # NVRTC must not be newer than the driver. Without a driver any will do: the tests only compile.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p')
 NVRTC ?= $(if $(filter 12,$(DRIVER_CUDA)),cu12,cu13)
+# PyTorch brings an NVRTC too. 2.10 is the last release whose default build is for CUDA 12.
+TORCH ?= $(if $(filter cu12,$(NVRTC)),2.10.0,2.13.0)
+REQUIREMENTS = ".[$(NVRTC),$(EXTRAS)]" $(if $(findstring test,$(EXTRAS)),torch==$(TORCH))
+OLDEST_VENV ?= build/oldest-torch
 
-.PHONY: test wheel-test asan sanitize demo build environment install clean
+.PHONY: test wheel-test oldest-torch-test asan sanitize demo build environment install clean
 
 test: build
 	$(BIN)/ruff check
@@ -20,6 +24,11 @@ test: build
 # From sdist to wheel to a directory outside the checkout. The environment only lends dependencies.
 wheel-test: environment
 	sh tests/installation/wheel_test.sh $(abspath $(BIN))/python
+
+# In an environment of its own. That PyTorch has no wheels for Python 3.13 or later.
+oldest-torch-test:
+	$(MAKE) build VENV=$(OLDEST_VENV) NVRTC=cu12 TORCH=2.4.0
+	$(OLDEST_VENV)/bin/pytest tests/torch $(PYTEST_ARGS)
 
 # The CPU back end under AddressSanitizer and UBSan, and the GPU's under compute-sanitizer.
 asan: environment
@@ -36,7 +45,7 @@ demo:
 
 # Installing builds everything; after that, only what has changed is built.
 build:
-	@if [ $(STAMP) -nt pyproject.toml ]; then \
+	@if [ $(STAMP) -nt pyproject.toml ] && [ $(STAMP) -nt Makefile ]; then \
 		$(BIN)/python setup.py --quiet build_ext --inplace; else $(MAKE) install; fi
 
 environment:
@@ -45,7 +54,7 @@ environment:
 install:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "setuptools>=77" "cython>=3.1"
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[$(NVRTC),$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable $(REQUIREMENTS)
 	touch $(STAMP)
 
 clean:

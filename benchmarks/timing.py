@@ -102,7 +102,7 @@ def _primary_context(ordinal: int) -> Iterator[None]:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """cuda-python returns a status, then the call's value if it has one."""
+    """cuda-bindings returns a status, then the call's value if it has one."""
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the CUDA driver returned {result[0].name}")
     return result[-1]

@@ -24,6 +24,30 @@ jobs:
         env:
           PIP_NO_CACHE_DIR: "1" # PyTorch's CUDA libraries would be on the small disk twice
 
+  oldest-torch:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make oldest-torch-test
+        env:
+          PIP_NO_CACHE_DIR: "1"
+
+  # RHEL 8's own compiler is GCC 8.
+  oldest-gcc:
+    runs-on: ubuntu-24.04
+    container: almalinux:8
+    timeout-minutes: 45
+    steps:
+      - run: dnf install --assumeyes gcc-c++ git-core make python3.11-devel
+      - uses: actions/checkout@v4
+      - run: make build PYTHON=python3.11 EXTRAS=examples
+      - run: .venv/bin/pip install pytest
+      - run: .venv/bin/pytest tests/field tests/training tests/optimizers --backend cpu
+
   # pyproject.toml lists the Python versions, and the check that each wheel must pass.
   wheels:
     runs-on: ubuntu-24.04
