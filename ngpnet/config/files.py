@@ -28,7 +28,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise ValueError(f"{name}: a config file may hold at most {MAX_CONFIG_BYTES} bytes")
 
-    text = re.sub(r"\r\n?", "\n", _decode(data))
+    # Every key and name is ASCII, so a legacy code page can only affect comments and notes.
+    text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
     text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     if not text.strip():
         raise ValueError(f"{name} is empty, but must hold one JSON object")
@@ -49,14 +50,6 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if isinstance(config.get("parent"), str):
         warn(f'{name}: "parent" is not followed, so keys that this file lacks take their defaults')
     return config
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        # Every key and name is ASCII, so a legacy code page can only affect comments and notes.
-        return data.decode("cp1252", errors="replace")
 
 
 def _blank(match: re.Match[str]) -> str:

@@ -22,9 +22,14 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_as_people_write_them(read, encoding, line_end):
     assert read(TEXT.replace("\n", line_end), encoding) == CONFIG
+
+
+@pytest.mark.parametrize(("note", "encoding"), [("café", "cp1252"), ("設定", "shift_jis")])
+def test_a_note_in_a_legacy_code_page_harms_nothing_around_it(read, note, encoding):
+    assert read(f'{{"note": "{note}", /*{note}*/ "n": 1}}', encoding)["n"] == 1
 
 
 BAD_FILES = {
