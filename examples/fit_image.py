@@ -67,22 +67,10 @@ def astronaut() -> Path:
     return Path(skimage.data.data_dir) / "astronaut.png"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", nargs="?", type=Path, help="default: scikit-image's astronaut")
-    parser.add_argument("--steps", type=int, help=f"default: {GPU_STEPS}, or {CPU_STEPS} on a CPU")
-    parser.add_argument("--out", type=Path, default="fitted.png", help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=1337, help="for the weights and the batches")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
-    args = parser.parse_args()
-    if args.steps is not None and args.steps < 0:
-        parser.error(f"--steps must not be negative, but is {args.steps}")
-    try:
-        check_writable(args.out)
-        image = read_image(args.image or astronaut())
-        model = ngpnet.Model(2, 3, ENCODING, NETWORK, seed=args.seed, device=args.device)
-    except (ImportError, OSError, ValueError, ngpnet.CudaError) as error:
-        parser.error(str(error))
+def run(args: argparse.Namespace) -> None:
+    check_writable(args.out)
+    image = read_image(args.image or astronaut())
+    model = ngpnet.Model(2, 3, ENCODING, NETWORK, seed=args.seed, device=args.device)
 
     device = model.field.device
     default_steps, batch_size = (
@@ -95,6 +83,24 @@ def main() -> None:
     write_image(args.out, rendering)
     print(f"Wrote {args.out}")
     print(f"PSNR {psnr(float(np.square(rendering - image).mean(dtype=np.float64))):.2f} dB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", nargs="?", type=Path, help="default: scikit-image's astronaut")
+    parser.add_argument("--steps", type=int, help=f"default: {GPU_STEPS}, or {CPU_STEPS} on a CPU")
+    parser.add_argument("--out", type=Path, default="fitted.png", help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1337, help="for the weights and the batches")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+    args = parser.parse_args()
+    if args.steps is not None and args.steps < 0:
+        parser.error(f"--steps must not be negative, but is {args.steps}")
+    try:
+        run(args)
+    except MemoryError:
+        parser.error("there is too little memory for this picture; scale it down")
+    except (ImportError, OSError, ValueError, ngpnet.CudaError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

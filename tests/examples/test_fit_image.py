@@ -59,12 +59,24 @@ def test_a_given_image_keeps_its_shape_and_the_seed_fixes_the_result(device, tmp
     [
         (["missing.png"], "missing.png"),
         ([SCRIPT], "cannot identify image file"),
+        (["huge.pgm"], "huge.pgm has more than 178,956,970 pixels"),
         (["--steps", -1], "--steps must not be negative"),
         (["--out", "fitted.txt"], "extension"),
     ],
 )
 def test_a_mistake_gets_a_message_and_no_traceback(tmp_path, arguments, message):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 20000 20000 255 ")
     result = fit_image(tmp_path, *arguments)
     assert result.returncode == 2
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_running_out_of_memory_gets_a_message(tmp_path, monkeypatch, capsys):
+    Image.new("L", (4, 4)).save(tmp_path / "a.png")
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.setattr("fit_image.pixel_centres", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr("sys.argv", ["fit_image.py", str(tmp_path / "a.png"), "--device", "cpu"])
+    with pytest.raises(SystemExit):
+        sys.modules["fit_image"].main()
+    assert "too little memory for this picture" in capsys.readouterr().err

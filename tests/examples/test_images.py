@@ -59,6 +59,58 @@ def test_floats_are_scaled_only_if_brighter_than_white(reread, peak, shown):
     assert_shows(reread(Image.fromarray(grey * peak), "a.tif"), grey * shown)
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(("dtype", "top"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_a_tiff_whose_lowest_value_is_white(tmp_path, dtype, top, compression):
+    samples = (DEEP / 65535 * top).astype(dtype)
+    write_tiff = pytest.importorskip("tifffile").imwrite
+    write_tiff(tmp_path / "a.tif", samples, photometric="miniswhite", compression=compression)
+    assert_shows(read_image(tmp_path / "a.tif"), 1 - samples / top)
+
+
+def test_big_endian_floats_are_read_or_if_compressed_refused(tmp_path):
+    write_tiff, grey = pytest.importorskip("tifffile").imwrite, (DEEP / 65535).astype("f4")
+    write_tiff(tmp_path / "a.tif", grey, byteorder=">")
+    assert_shows(read_image(tmp_path / "a.tif"), grey)
+    write_tiff(tmp_path / "a.tif", grey, byteorder=">", compression="zlib")
+    with pytest.raises(ValueError, match=r"a\.tif .*big-endian; save it uncompressed"):
+        read_image(tmp_path / "a.tif")
+
+
+def test_a_12_bit_tiff_is_white_at_4095(tmp_path):
+    Image.frombytes("I;16", (2, 1), b"\xff\xf3\x33\0").save(path := tmp_path / "a.tif")
+    bits_per_sample = b"\2\1\3\0\1\0\0\0"  # the tag, before its value
+    path.write_bytes(path.read_bytes().replace(bits_per_sample + b"\20", bits_per_sample + b"\14"))
+    assert_shows(read_image(path), np.array([[1, 0.2]]))
+
+
+def test_a_tiff_of_unsigned_32_bit_integers(tmp_path):
+    samples = np.array([[0, 3 * 2**30, 2**32 - 1]], np.uint32)
+    pytest.importorskip("tifffile").imwrite(tmp_path / "a.tif", samples)
+    assert_shows(read_image(tmp_path / "a.tif"), np.array([[0, 0.75, 1]]))
+
+
+def test_a_transparent_16_bit_grey_is_white(reread):
+    expected = np.where(DEEP[0, 0] == DEEP, 1, DEEP / 65535)
+    assert_shows(reread(Image.fromarray(DEEP), transparency=int(DEEP[0, 0])), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_picture_is_read_quietly_up_to_pillows_limit(reread, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 18)
+    assert_shows(reread(Image.fromarray(RGB)), RGB / 255)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 17)
+    with pytest.raises(ValueError, match=r"image\.png has more than 34 pixels; scale it down"):
+        reread(Image.fromarray(RGB))
+
+
+def test_a_truncated_picture_is_refused_by_name(tmp_path):
+    Image.fromarray(RGB).save(path := tmp_path / "a.png")
+    path.write_bytes(path.read_bytes()[:90])
+    with pytest.raises(ValueError, match=r"a\.png .*truncated"):
+        read_image(path)
+
+
 def test_exif_orientation_is_applied(reread):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
