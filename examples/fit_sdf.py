@@ -158,6 +158,8 @@ def main() -> None:
 
     sizes = CPU_SIZES if model.field.device == "cpu" else GPU_SIZES
     print(f"Fitting {len(mesh.faces)} triangles on {model.field.device}", flush=True)
+    if not mesh.is_watertight:
+        print("The mesh is not closed, so the surface may stray near its holes", flush=True)
     transform = into_unit_cube(mesh)
     mesh.apply_transform(transform)
     fit(model, training_data(mesh, sizes.points, args.seed), args.steps or sizes.steps, sizes.batch)

@@ -1,11 +1,14 @@
 """Meshes as training data for a signed distance field, and the distance between two meshes."""
 
+import io
+import re
 from pathlib import Path
 
 import numpy as np
 import trimesh
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
+from winding import turn_outwards
 
 Floats = NDArray[np.float32]
 
@@ -22,15 +25,32 @@ def read_mesh(path: Path | None) -> trimesh.Trimesh:
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     try:
-        mesh = trimesh.load(path, force="mesh")
+        if path.suffix.lower() == ".obj":
+            mesh = trimesh.load(io.StringIO(_plain_obj(path)), "obj", force="mesh")
+        else:
+            mesh = trimesh.load(path, force="mesh")
+        if not len(mesh.faces) or not mesh.area > 0:
+            raise ValueError("it has no triangles, or is cut short")
+        mesh = trimesh.Trimesh(mesh.vertices, mesh.faces)  # without the seams of its textures
+        turn_outwards(mesh)
     except Exception as error:  # each of trimesh's readers fails in its own way
         raise ValueError(f"cannot read {path} as a mesh: {error}") from error
-    if not len(mesh.faces) or not mesh.area > 0:
-        raise ValueError(f"{path} has no triangles")
-    mesh = trimesh.Trimesh(mesh.vertices, mesh.faces)  # without the seams of its textures
-    if mesh.is_watertight and mesh.volume < 0:
-        mesh.invert()
     return mesh
+
+
+def _plain_obj(path: Path) -> str:
+    """trimesh sees a statement only at the start of a line and before a space, and skips others."""
+    lines = io.StringIO(trimesh.util.decode_text(path.read_bytes(), "utf-8-sig"), newline=None)
+    text = "\n".join(" ".join(line.partition("#")[0].split()) for line in lines)
+    if comma := re.search(r"^v[nt]? .*,.*", text, re.MULTILINE):
+        raise ValueError(f'"{comma[0]:.60}" has a comma; OBJ takes decimal points and spaces')
+    # trimesh would take these for other vertices, without a word.
+    if re.search(r"^f( .*)? 0\b", text, re.MULTILINE):
+        raise ValueError("a face uses vertex 0, but OBJ counts from 1")
+    relative = re.search(r"^f .*-", text, re.MULTILINE)
+    if relative and "\nv " in text[relative.end() :]:
+        raise ValueError("it has vertices after a face with negative indices; use positive ones")
+    return text
 
 
 def into_unit_cube(mesh: trimesh.Trimesh) -> NDArray[np.float64]:

@@ -35,6 +35,7 @@ def numbers_after(label, printed):
 def test_it_fits_the_default_rings_without_blobs(fit_sdf, device, capsys):
     fit_sdf("--device", device)
     printed = capsys.readouterr().out
+    assert "not closed" not in printed
     assert numbers_after("Connected components:", printed) == [2, 2]
     chamfer, floor = numbers_after("Chamfer distance:", printed)
     assert chamfer < 1.2 * floor
@@ -53,6 +54,13 @@ def test_an_inside_out_box_comes_back_in_place_and_outside_out(fit_sdf, device):
     fitted = trimesh.load("back.obj")
     assert fitted.bounds == pytest.approx(box.bounds, abs=0.5)
     assert fitted.volume == pytest.approx(6000, rel=0.05)
+
+
+def test_a_mesh_with_a_hole_is_fitted_with_a_note(fit_sdf, capsys):
+    box = trimesh.creation.box()
+    trimesh.Trimesh(box.vertices, box.faces[1:]).export("open.stl")
+    fit_sdf("open.stl", "--steps", "50", "--device", "cpu")
+    assert "The mesh is not closed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
