@@ -58,4 +58,4 @@ install:
 	touch $(STAMP)
 
 clean:
-	rm -rf build ngpnet/*.so
+	rm -rf build $$(find ngpnet -name '*.so')

@@ -1,4 +1,4 @@
-"""Builds each pyx/NAME.pyx as ngpnet._NAME. Needs a C++17 compiler, and nothing from CUDA."""
+"""Builds each pyx/NAME.pyx as ngpnet._runtime.NAME. Needs C++17, and nothing from CUDA."""
 
 import os
 from pathlib import Path
@@ -15,11 +15,19 @@ CPU_FLAGS = ["-O3", "-pthread", "-fno-math-errno", "-fno-trapping-math", "-Wno-p
 # Set by `make asan`. These flags come last, so they replace -g0 and the optimisation level.
 SANITIZERS = os.environ.get("NGPNET_SANITIZE")
 SANITIZER_FLAGS = [f"-fsanitize={SANITIZERS}", "-O1", "-g1"] if SANITIZERS else []
+DIRECTIVES = {
+    "language_level": 3,
+    "auto_pickle": False,
+    # Only in this form does a class, like a method, have a signature that `inspect` can read.
+    "binding": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+}
 
 
 def stage(source: Path) -> Path:
     """Copies `source` to where Cython looks for it: at the path that its module's name gives."""
-    staged = STAGING / "ngpnet" / f"_{source.name}"
+    staged = STAGING / "ngpnet" / "_runtime" / source.name
     staged.parent.mkdir(parents=True, exist_ok=True)
     if not staged.exists() or staged.read_bytes() != source.read_bytes():
         staged.write_bytes(source.read_bytes())
@@ -28,11 +36,11 @@ def stage(source: Path) -> Path:
 
 def extension(source: Path) -> Extension:
     headers, flags = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h"], ["-O2"]
-    if source.stem.startswith("cpu_"):
+    if source.stem == "cpu":
         headers += [*PYX.glob("cpu/*.h"), *Path("cuda_src/math").glob("*.cuh")]
         flags = CPU_FLAGS
     return Extension(
-        f"ngpnet._{source.stem}",
+        f"ngpnet._runtime.{source.stem}",
         sources=[str(stage(source))],
         depends=list(map(str, headers)),
         include_dirs=[str(PYX), str(INCLUDE), "cuda_src"],
@@ -49,7 +57,8 @@ setup(
     packages=[*find_packages(include=["ngpnet*"]), "ngpnet.cuda_src"],
     package_dir={"ngpnet.cuda_src": "cuda_src"},
     package_data={
-        "ngpnet": ["py.typed", "*.pyi"],
+        "ngpnet": ["py.typed"],
+        "ngpnet._runtime": ["*.pyi"],
         "ngpnet.cuda_src": ["**/*.cuh"],
         "ngpnet.include": ["*.h", "*.pxd"],
     },
@@ -57,7 +66,7 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(PYX.glob("*.pyx"))],
         include_path=[str(STAGING), str(INCLUDE)],
-        compiler_directives={"language_level": 3, "auto_pickle": False},
+        compiler_directives=DIRECTIVES,
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

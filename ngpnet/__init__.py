@@ -1,10 +1,9 @@
 """Neural fields on tensor cores: input encodings and small MLPs, to second order."""
 
-from ngpnet._array import DeviceArray
-from ngpnet._device import free_temporary_memory
-from ngpnet._field import Field
-from ngpnet._loss import Loss
-from ngpnet._stream import Stream
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.device import Stream, free_temporary_memory
+from ngpnet._runtime.field import Field
+from ngpnet._runtime.trainer import Loss
 from ngpnet.config import read_config
 from ngpnet.errors import CudaError
 from ngpnet.include import get_include

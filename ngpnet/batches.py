@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngpnet._array import DeviceArray
+from ngpnet._runtime.array import DeviceArray
 
 
 def batch_rows(shape: tuple[int, ...], n_input_dims: int) -> int:

@@ -3,11 +3,11 @@
 from functools import cached_property
 from typing import Any
 
-from ngpnet._array import DeviceArray
-from ngpnet._call import Call
-from ngpnet._device import get_device
-from ngpnet._field import Field, level_count
-from ngpnet._program import Program
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.call import Call
+from ngpnet._runtime.device import get_device
+from ngpnet._runtime.field import Field, level_count
+from ngpnet._runtime.program import Program
 from ngpnet.batches import batch_rows
 from ngpnet.plan import plan_jacobian
 from ngpnet.plan.program import Slot

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngpnet._array import DeviceArray
-from ngpnet._call import Call
-from ngpnet._device import get_device
-from ngpnet._field import Field, level_count
-from ngpnet._loss import wait_for_all_streams
-from ngpnet._view import is_array, is_on_host
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.call import Call, is_array, is_on_host
+from ngpnet._runtime.device import get_device
+from ngpnet._runtime.field import Field, level_count
 from ngpnet.batches import batch_rows, real_numbers, upload
 from ngpnet.checkpoints import FilePath, load_model, read_snapshot, save_model
 from ngpnet.jacobian import Jacobian
@@ -165,7 +163,7 @@ class Model:
     def synchronize(self) -> None:
         """Returns when all work on the weights has ended, on whichever stream."""
         if self._has_unordered_work:
-            wait_for_all_streams(get_device(self._field.device))
+            get_device(self._field.device).synchronize()
         self._field.stream.synchronize()  # which outlives a closed field, as the weights do
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ngpnet._view import is_array
+from ngpnet._runtime.call import is_array
 
 LOWEST_POINTER = 2**20  # an int below this is a weight, and any other a pointer
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)

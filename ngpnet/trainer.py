@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import ngpnet.plan
-from ngpnet._array import DeviceArray
-from ngpnet._cpu_trainer import CpuTrainer
-from ngpnet._device import get_device
-from ngpnet._loss import Loss
-from ngpnet._trainer import Stepper
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.cpu import CpuTrainer
+from ngpnet._runtime.device import get_device
+from ngpnet._runtime.trainer import Loss, Stepper
 from ngpnet.checkpoints import FilePath, load_trainer, save_trainer
 from ngpnet.config import parse_loss
 from ngpnet.config.keys import Keys

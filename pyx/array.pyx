@@ -1,15 +1,15 @@
 """Memory of our own, which other libraries can use in place."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t, uintptr_t
 
-from ngpnet._call cimport Call, begin_call
-from ngpnet._context cimport Context, Visit, allocate_on, enter, is_captured, leave
-from ngpnet._device cimport LEGACY_STREAM, Device, get_device
-from ngpnet._dlpack cimport DL_CPU, DL_CUDA, MOST_AXES
-from ngpnet._driver cimport Address, Handle, Status
-from ngpnet._stream cimport stream_handle
-from ngpnet._view cimport View
+from ngpnet._runtime.call cimport Call, View, begin_call
+from ngpnet._runtime.context cimport Context, Visit, allocate_on, enter, is_captured, leave
+from ngpnet._runtime.device cimport LEGACY_STREAM, Device, get_device, stream_handle
+from ngpnet._runtime.dlpack cimport *
+from ngpnet._runtime.driver cimport Address, Handle, Status
 
 import math
 import operator
@@ -17,8 +17,8 @@ import operator
 import numpy as np
 
 from ngpnet import dtypes
-from ngpnet._export import to_capsule
-from ngpnet._view import is_on_host
+from ngpnet._runtime.call import is_on_host
+
 
 cdef enum:
     HOST_ALIGNMENT = 256  # as on a GPU
@@ -247,3 +247,62 @@ cdef class DeviceArray(View):
             if not self.place.is_capturing(consumer):
                 self.place.order(self.stream, consumer)
         return capsule
+
+
+cdef class Export:
+    """What a DLPack capsule points to. The consumer holds a reference until it calls a deleter."""
+
+    cdef DLManagedTensor plain
+    cdef DLManagedTensorVersioned versioned
+    cdef int64_t shape[MOST_AXES]
+    cdef int64_t strides[MOST_AXES]
+    cdef object owner  # of the memory
+
+    def __init__(self, View array):
+        cdef DLTensor* tensor = &self.plain.tensor
+        self.owner = array.owner
+        for axis, size in enumerate(array.shape):
+            self.shape[axis], self.strides[axis] = size, math.prod(array.shape[axis + 1 :])
+        tensor.data = <void*>array.address if array.nbytes else NULL
+        tensor.device_type, tensor.ordinal = array.__dlpack_device__()
+        tensor.code, tensor.bits = dtypes.DLPACK_TYPES[array.dtype_name]
+        tensor.ndim, tensor.lanes = len(array.shape), 1
+        tensor.shape, tensor.strides = self.shape, self.strides
+        self.plain.owner, self.plain.deleter = <void*>self, delete_plain
+        self.versioned = DLManagedTensorVersioned(1, 0, <void*>self, delete_versioned, 0, tensor[0])
+
+
+def to_capsule(View array, bint versioned):
+    """A capsule that keeps the memory of `array`, a `DeviceArray`, even once that is closed."""
+    cdef Export export = Export(array)
+    Py_INCREF(export)
+    if versioned:
+        return PyCapsule_New(&export.versioned, "dltensor_versioned", delete_unconsumed)
+    return PyCapsule_New(&export.plain, "dltensor", delete_unconsumed)
+
+
+cdef extern from "Python.h":
+    int is_running "Py_IsInitialized" () nogil
+
+
+cdef void drop(void* export) noexcept nogil:
+    if is_running():  # a consumer's static destructors may run after Python has ended
+        with gil:
+            Py_DECREF(<object>export)
+
+
+cdef void delete_plain(DLManagedTensor* managed) noexcept nogil:
+    drop(managed.owner)
+
+
+cdef void delete_versioned(DLManagedTensorVersioned* managed) noexcept nogil:
+    drop(managed.owner)
+
+
+cdef void delete_unconsumed(object capsule) noexcept:
+    """A consumer renames the capsule when it takes the tensor over."""
+    if PyCapsule_IsValid(capsule, "dltensor"):
+        delete_plain(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor"))
+    elif PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        managed = PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        delete_versioned(<DLManagedTensorVersioned*>managed)

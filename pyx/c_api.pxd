@@ -1,10 +1,13 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.atomic cimport atomic
-from ngpnet_api cimport NgpnetApi
+from ngpnet_api cimport NgpnetApi, NgpnetArguments
 
-from ngpnet._cpu_field cimport CpuField
-from ngpnet._device cimport Device
-from ngpnet._program cimport Plan
+from ngpnet._runtime.context cimport Context
+from ngpnet._runtime.cpu cimport CpuField
+from ngpnet._runtime.device cimport Device
+from ngpnet._runtime.driver cimport Address, Status
+from ngpnet._runtime.program cimport Plan
+from ngpnet._runtime.spans cimport Spans
 
 
 cdef enum PassKind:  # positions in PASS_NAMES
@@ -32,3 +35,25 @@ cdef class CApi:
 
 cdef int variant_of(const uint64_t* slots) noexcept nogil
 cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* slots) noexcept nogil
+
+
+cdef struct Claims:
+    Spans spans
+    void* device  # a Device
+    int status  # of the first buffer that was refused
+
+
+cdef const char* last_error() noexcept nogil
+
+cdef Address claim(
+    Claims* claims, const char* name, const void* start, size_t count, size_t item, bint written
+) noexcept nogil
+cdef int check_struct(const NgpnetArguments* given) noexcept nogil
+cdef int check_rows(int64_t n) noexcept nogil
+cdef int check_size(const char* name, size_t size, size_t needed) noexcept nogil
+
+cdef int not_prepared(const char* what, int variant) noexcept nogil
+cdef int from_driver(const Context* context, Status status) noexcept nogil
+cdef int null(const char* name) noexcept nogil
+cdef int invalid(const char* pattern, const char* name) noexcept nogil
+cdef int fail(int code, const char* pattern, const char* name) noexcept nogil

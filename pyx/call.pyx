@@ -1,22 +1,206 @@
-"""The arguments of one call. Buffers are checked, waited for, and kept until its work ends."""
+"""The buffers of one call: read by DLPack or an array interface, checked, waited for and kept."""
 
 cimport cython
 from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport INT64_MAX, uintptr_t
 
-from ngpnet._device cimport get_device
-from ngpnet._spans cimport MOST_SPANS, Span, add_span
-from ngpnet._stream cimport stream_handle
-from ngpnet._view cimport is_array, view_of
+from ngpnet._runtime.context cimport Visit, leave
+from ngpnet._runtime.device cimport LEGACY_STREAM, get_device, stream_handle
+from ngpnet._runtime.dlpack cimport *
+from ngpnet._runtime.spans cimport MOST_SPANS, Span, add_span
 
 import math
 import os
+import sys
 
-from ngpnet.dtypes import ITEM_BYTES
+import numpy as np
 
+from ngpnet.dtypes import DLPACK_TYPES, ITEM_BYTES, TYPE_STRINGS
+
+cdef dict DLPACK_NAMES = {codes: name for name, codes in DLPACK_TYPES.items()}
+DLPACK_NAMES.update({(5, 64): "complex64", (5, 128): "complex128", (6, 8): "bool"})  # for errors
+cdef dict INTERFACE_NAMES = {string: name for name, string in TYPE_STRINGS.items()}
 cdef dict item_bytes = ITEM_BYTES
 cdef list captured = []  # temporaries that a graph may use again
 cdef bint checks_pointers = os.environ.get("NGPNET_CHECK_POINTERS", "0") != "0"
+
+
+cdef class View:
+    """A dense row-major array on one of our devices."""
+
+    cdef int check_open(self, str name) except -1:
+        if self.owner is None:
+            raise ValueError(f"{name} is closed")
+        return 0
+
+    @property
+    def ptr(self):
+        """The address of the first element."""
+        self.check_open("the array")
+        return self.address
+
+    @property
+    def device(self):
+        return self.place.name
+
+
+cpdef bint is_array(object value) except -1:
+    return (
+        isinstance(value, (View, np.ndarray))
+        or hasattr(value, "__dlpack__")
+        or hasattr(value, "__cuda_array_interface__")
+    )
+
+
+def is_on_host(array):
+    """Whether `array`, which may be anything that NumPy can convert, is in the CPU's memory."""
+    if isinstance(array, View):
+        return not (<View>array).place.is_gpu
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in (DL_CPU, DL_CUDA_HOST)
+    return not hasattr(array, "__cuda_array_interface__")
+
+
+cdef View view_of(
+    str name, object array, Device device, Handle stream, bint capturing, set checked
+):
+    """Describes `array`, which must be dense and on `device`, and makes `stream` wait for it.
+
+    A capture cannot wait for work outside it, so there the order is left to the caller.
+    `checked` has the handles of streams that are known not to be captured.
+    """
+    cdef View view
+    if isinstance(array, View):
+        view = array
+        view.check_open(name)
+        if view.place is not device:
+            raise misplaced(name, view.place.name, device)
+    else:
+        view = View.__new__(View)
+        view.place, view.owner = device, array
+        if isinstance(array, np.ndarray):
+            if device.is_gpu:
+                raise misplaced(name, "cpu", device)
+            read_interface(view, name, array.__array_interface__)
+        elif hasattr(array, "__dlpack__"):
+            read_dlpack(view, name, array, stream, capturing, checked)
+            return view  # its producer has made `stream` wait
+        elif hasattr(array, "__cuda_array_interface__"):
+            read_interface(view, name, array.__cuda_array_interface__)
+            if not device.is_gpu or (view.nbytes and not device.holds(view.address, view.nbytes)):
+                raise misplaced(name, "another device", device)
+        else:
+            raise TypeError(f"{name} must be an array or a pointer, not {type(array).__name__}")
+    if not capturing:
+        refuse_captured(view, name, stream, checked)
+        device.order(view.stream, stream)
+    return view
+
+
+cdef int refuse_captured(View view, str name, Handle stream, set checked) except -1:
+    """Waiting for a captured stream would draw `stream` into its graph, unknown to the call."""
+    cdef uintptr_t theirs = <uintptr_t>view.stream
+    if view.stream == stream or theirs <= LEGACY_STREAM or theirs in checked:
+        return 0
+    if view.place.is_capturing(view.stream):
+        raise ValueError(
+            f"the stream of {name}, {theirs:#x}, is being captured in a CUDA graph, but this call "
+            "is on another: pass that stream as stream=, or make the call outside the capture"
+        )
+    return 0
+
+
+cdef object misplaced(str name, str where, Device device):
+    return ValueError(f"{name} is on {where}, but must be on {device.name}")
+
+
+cdef int describe(View view, str name, dtype, tuple shape, strides, int unit) except -1:
+    """Sets the type and shape, and checks `strides`, which count `unit` bytes or are None."""
+    if dtype not in ITEM_BYTES:
+        raise TypeError(f"{name} has the element type {dtype}, which is not supported")
+    size = ITEM_BYTES[dtype]
+    for axis in reversed(range(len(shape))):
+        if strides and shape[axis] > 1 and strides[axis] * unit != size and 0 not in shape:
+            raise ValueError(f"{name} must be contiguous and row-major, but has strides {strides}")
+        size *= shape[axis]
+    view.dtype_name, view.shape, view.nbytes = dtype, shape, size
+    return 0
+
+
+cdef int read_interface(View view, str name, interface) except -1:
+    if interface.get("mask") is not None:
+        raise ValueError(f"{name} has a mask, which is not supported")
+    view.address, view.read_only = interface["data"]
+    view.stream = <Handle><uintptr_t>(interface.get("stream") or LEGACY_STREAM)
+    dtype = INTERFACE_NAMES.get(interface["typestr"], interface["typestr"])
+    return describe(view, name, dtype, tuple(interface["shape"]), interface.get("strides"), 1)
+
+
+cdef int read_dlpack(
+    View view, str name, array, Handle stream, bint capturing, set checked
+) except -1:
+    cdef Device device = view.place
+    cdef DLManagedTensorVersioned* versioned
+    cdef DLTensor* tensor
+    cdef Visit visit
+    kind, ordinal = array.__dlpack_device__()
+    on_host, on_gpu = kind in (DL_CPU, DL_CUDA_HOST), kind in (DL_CUDA, DL_CUDA_MANAGED)
+    if not (on_gpu and ordinal == device.ordinal if device.is_gpu else on_host):
+        where = "cpu" if on_host else f"cuda:{ordinal}" if on_gpu else "another device"
+        raise misplaced(name, where, device)
+
+    # JAX's arrays are immutable, which its capsules do not say, and it cannot skip the wait.
+    view.read_only = is_jax = type(array).__module__.startswith("jax")
+    if not device.is_gpu or (capturing and is_jax):
+        consumer = None
+    else:
+        consumer = -1 if capturing else <uintptr_t>stream or LEGACY_STREAM
+    view.stream = stream  # for JAX: none has to wait, as nothing will write the array
+    if device.is_gpu:
+        device.enter(&visit)  # producers look for their stream on the current device
+    try:
+        if device.is_gpu and not (capturing or is_jax):
+            view.stream = <Handle><uintptr_t>current_stream(array)
+            refuse_captured(view, name, stream, checked)
+        capsule = export(name, array, consumer)
+    finally:
+        if device.is_gpu:
+            leave(&device.context, &visit, 0)
+    # A capsule that nobody consumed frees its tensor, so holding it holds the memory.
+    view.owner = array, capsule
+
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        versioned = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if versioned.major != 1:
+            raise ValueError(f"{name} speaks DLPack {versioned.major}, but we asked for 1")
+        view.read_only |= versioned.flags & DL_READ_ONLY != 0
+        tensor = &versioned.tensor
+    else:
+        tensor = &(<DLManagedTensor*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    view.address = <uintptr_t>tensor.data + tensor.byte_offset
+    dtype = DLPACK_NAMES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])
+    strides = tuple([tensor.strides[i] for i in range(tensor.ndim)]) if tensor.strides else None
+    return describe(view, name, dtype or f"of code {tensor.code}", shape, strides, tensor.bits // 8)
+
+
+cdef object export(str name, array, consumer):
+    try:
+        try:
+            return array.__dlpack__(stream=consumer, max_version=(1, 0))
+        except TypeError:
+            return array.__dlpack__(stream=consumer)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be shared: {error}") from error
+
+
+cdef object current_stream(array):
+    """The stream on which the library of `array` now works. DLPack has no way to ask."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        return torch.cuda.current_stream(array.device).cuda_stream
+    return getattr(array, "__cuda_array_interface__", {}).get("stream") or LEGACY_STREAM
 
 
 @cython.final

@@ -1,6 +1,6 @@
 # A GPU as plain C data, and the steps on it that need neither Python nor the GIL.
 
-from ngpnet._driver cimport *
+from ngpnet._runtime.driver cimport *
 
 
 cdef struct Context:

@@ -1,5 +1,5 @@
-from ngpnet._context cimport Context, Visit
-from ngpnet._driver cimport Address, Handle, Status
+from ngpnet._runtime.context cimport Context, Visit
+from ngpnet._runtime.driver cimport Address, Handle, Status
 
 
 cdef enum:
@@ -35,3 +35,17 @@ cdef class Device:
 
 
 cpdef Device get_device(object device=*)
+
+
+cdef class Stream:
+    cdef Device place
+    cdef Handle raw
+    cdef bint owned
+    cdef bint closed
+    cdef object owner  # of a borrowed handle
+
+    cdef Handle get(self) except? NULL
+
+
+cdef Handle stream_handle(Device device, object stream) except? NULL
+cpdef Stream as_stream(Device device, object stream)

@@ -4,19 +4,19 @@ cimport cython
 from libc.stdint cimport INT32_MAX, UINT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 
-from ngpnet._c_api cimport (
+from ngpnet._runtime.c_api cimport (
     BACKWARD, DOUBLE_BACKWARD, FORWARD, VARIANTS, CApi, PassKind, run_on_cpu, variant_of,
 )
-from ngpnet._call cimport FLAT, ROW_BITS, Call, begin_call, integer_in, require
-from ngpnet._cpu_field cimport CpuField
-from ngpnet._device cimport Device, get_device
-from ngpnet._driver cimport *
-from ngpnet._program cimport Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align
-from ngpnet._stream cimport Stream, as_stream
+from ngpnet._runtime.call cimport FLAT, ROW_BITS, Call, begin_call, integer_in, require
+from ngpnet._runtime.cpu cimport CpuField
+from ngpnet._runtime.device cimport Device, get_device
+from ngpnet._runtime.driver cimport *
+from ngpnet._runtime.program cimport Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align
+from ngpnet._runtime.device cimport Stream, as_stream
 
 import ngpnet.plan
-from ngpnet._array import DeviceArray
-from ngpnet._program import load_kernels, workspace_bytes
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.program import load_kernels, workspace_bytes
 from ngpnet.config import parse_field
 from ngpnet.device_functions import DeviceFunctions
 from ngpnet.dtypes import FLOAT_TYPES, ITEM_BYTES, dtype_name

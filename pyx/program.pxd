@@ -2,9 +2,9 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from ngpnet._context cimport Context
-from ngpnet._device cimport Device
-from ngpnet._driver cimport Address, Handle, Status
+from ngpnet._runtime.context cimport Context
+from ngpnet._runtime.device cimport Device
+from ngpnet._runtime.driver cimport Address, Handle, Status
 
 
 cdef enum:

@@ -5,10 +5,10 @@ from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from ngpnet._context cimport Visit, allocate_on, enter, free_on, leave
-from ngpnet._device cimport get_device
-from ngpnet._driver cimport *
-from ngpnet._stream cimport stream_handle
+from ngpnet._runtime.context cimport Visit, allocate_on, enter, free_on, leave
+from ngpnet._runtime.device cimport get_device
+from ngpnet._runtime.driver cimport *
+from ngpnet._runtime.device cimport stream_handle
 
 import os
 

@@ -1,6 +1,6 @@
 # The memory that one call uses, as plain C data, so that Python's calls and the C table share it.
 
-from ngpnet._driver cimport Address
+from ngpnet._runtime.driver cimport Address
 
 
 cdef enum:

@@ -2,8 +2,8 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 
-from ngpnet._context cimport Context, Visit, enter, leave, mark
-from ngpnet._driver cimport *
+from ngpnet._runtime.context cimport Context, Visit, enter, leave, mark
+from ngpnet._runtime.driver cimport *
 
 
 cdef extern from "<sched.h>" nogil:

@@ -6,8 +6,8 @@ import json
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ngpnet._array import DeviceArray
-from ngpnet._device import get_device
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.device import get_device
 from ngpnet.checkpoints.files import FilePath
 from ngpnet.checkpoints.format import Checkpoint, open_checkpoint, write_checkpoint
 from ngpnet.config import parse_field

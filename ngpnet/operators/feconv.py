@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ngpnet._cpu_feconv import apply_stencil
-from ngpnet._device import Device
-from ngpnet._view import is_array
+from ngpnet._runtime.call import is_array
+from ngpnet._runtime.cpu import apply_stencil
+from ngpnet._runtime.device import Device
 from ngpnet.dtypes import dtype_name
 from ngpnet.operators.handle import Handle, integer, integers
 from ngpnet.passes import Passes
@@ -17,7 +17,7 @@ from ngpnet.plan.program import Plan, Slot
 from ngpnet.plan.request import Pass
 
 if TYPE_CHECKING:
-    from ngpnet._stream import _StreamLike
+    from ngpnet._runtime.device import _StreamLike
 
 MOST_NODES = 2**31 - 1
 DTYPES = ("float32", "float64")

@@ -7,11 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ngpnet._call import Call
-from ngpnet._device import Device, get_device
-from ngpnet._items import claim_bytes
-from ngpnet._program import Program, load_kernels, workspace_bytes
-from ngpnet._stream import as_stream
+from ngpnet._runtime.call import Call
+from ngpnet._runtime.device import Device, as_stream, get_device
+from ngpnet._runtime.program import Program, load_kernels, workspace_bytes
+from ngpnet._runtime.runner import claim_bytes
 from ngpnet.passes import Passes, select_passes
 from ngpnet.plan.program import Plan
 from ngpnet.plan.request import Pass
@@ -19,7 +18,7 @@ from ngpnet.plan.request import Pass
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ngpnet._stream import _StreamLike
+    from ngpnet._runtime.device import _StreamLike
 
 
 class Handle(ABC):

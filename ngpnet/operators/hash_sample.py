@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ngpnet._call import Call
-from ngpnet._cpu_field import CpuField
-from ngpnet._device import Device
-from ngpnet._items import run_items, write_zeros
-from ngpnet._program import Program
+from ngpnet._runtime.call import Call
+from ngpnet._runtime.cpu import CpuField
+from ngpnet._runtime.device import Device
+from ngpnet._runtime.program import Program
+from ngpnet._runtime.runner import run_items, write_zeros
 from ngpnet.config.limits import MAX_LEVELS, MAX_PARAMS, MAX_RESOLUTION
 from ngpnet.operators.handle import Handle, integer, integers
 from ngpnet.operators.hash_levels import hash_layout
@@ -19,7 +19,7 @@ from ngpnet.plan.program import Plan, Slot
 from ngpnet.plan.request import FieldSpec, Pass
 
 if TYPE_CHECKING:
-    from ngpnet._stream import _StreamLike
+    from ngpnet._runtime.device import _StreamLike
 
 MOST_POINTS = 2**40  # in a call, so that no size in bytes overflows
 

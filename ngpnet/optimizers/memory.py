@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ngpnet._array import DeviceArray
+from ngpnet._runtime.array import DeviceArray
 from ngpnet.layout import Layout
 from ngpnet.optimizers.placement import Placement, Stored
 from ngpnet.optimizers.state import TRAINING_STATE, Stage

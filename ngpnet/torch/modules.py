@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ngpnet._field import Field
+from ngpnet._runtime.field import Field
 from ngpnet.model import Model
 from ngpnet.torch import native
 from ngpnet.torch.buffers import float32_params

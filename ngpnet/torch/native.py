@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ngpnet._field import Field
+from ngpnet._runtime.field import Field
 from ngpnet.torch.buffers import float32_params
 from ngpnet.torch.eager import evaluate
 from ngpnet.torch.engine import never_compiled, run

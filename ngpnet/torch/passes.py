@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor, float32
 
-from ngpnet._field import Field
+from ngpnet._runtime.field import Field
 from ngpnet.plan.request import Pass
 from ngpnet.torch.buffers import address, dense, scratch, stream_getter
 

@@ -12,7 +12,7 @@ Threads take turns only at barriers and warp-wide instructions, so a spin lock n
 import ctypes
 import functools
 
-from ngpnet._device import Device
+from ngpnet._runtime.device import Device
 from ngpnet.plan.request import DeviceLimits
 from tests.emulator.compiler import build_kernel, build_runtime
 

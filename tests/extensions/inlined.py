@@ -2,8 +2,8 @@
 
 import re
 
-from ngpnet._device import get_device
-from ngpnet._program import Program
+from ngpnet._runtime.device import get_device
+from ngpnet._runtime.program import Program
 from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 
 WARPS, BLOCKS = 2, 2

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import math
 
-from ngpnet._device import Device, get_device
+from ngpnet._runtime.device import Device, get_device
 from ngpnet.jit import gpu
 from tests.emulator import driver_table, emulated_card, emulated_device
 from tests.runtime.recording import MEMBERS, Member, Table

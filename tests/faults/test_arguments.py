@@ -11,7 +11,7 @@ import pytest
 
 import ngpnet
 from ngpnet import DeviceArray
-from ngpnet._call import check_pointers
+from ngpnet._runtime.call import check_pointers
 from tests.extensions.table import TableError
 from tests.faults.entry_points import ENTRY_POINTS, N, field_pass, trainer_call
 from tests.optimizers.trees import TREES
@@ -179,7 +179,7 @@ def test_the_pointer_check_passes_good_pointers(device, name, request):
 
 @pytest.mark.parametrize(("setting", "expected"), [("1", "True"), ("0", "False")])
 def test_the_environment_asks_for_the_pointer_check(setting, expected):
-    code = "from ngpnet._call import check_pointers; print(check_pointers(False))"
+    code = "from ngpnet._runtime.call import check_pointers; print(check_pointers(False))"
     environment = os.environ | {"NGPNET_CHECK_POINTERS": setting}
     options = {"cwd": Path(ngpnet.__file__).parents[1], "env": environment, "text": True}
     assert subprocess.check_output([sys.executable, "-c", code], **options).strip() == expected

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ngpnet
-from ngpnet._device import get_device
+from ngpnet._runtime.device import get_device
 from ngpnet.plan import plan_pass, saved_bytes_per_tile
 from ngpnet.plan.request import DeviceLimits
 from tests.faults.long_buffers import BLOCK_ROWS, LongBuffer, repeats, sample

@@ -24,8 +24,8 @@ def check_files():
         assert installed.read_bytes() == source.read_bytes(), f"{installed} is stale"
 
     for module in (CHECKOUT / "pyx").glob("*.pyx"):
-        assert any(PACKAGE.glob(f"_{module.stem}.*.so")), f"{module.name} was not built"
-        assert (PACKAGE / f"_{module.stem}.pyi").is_file(), f"{module.name} has no stub"
+        assert any(PACKAGE.glob(f"_runtime/{module.stem}.*.so")), f"{module.name} was not built"
+        assert (PACKAGE / f"_runtime/{module.stem}.pyi").is_file(), f"{module.name} has no stub"
     assert Path(ngpnet.get_include()).resolve() == PACKAGE / "include"
     assert jit.SOURCE_DIRECTORY == PACKAGE / "cuda_src"
 

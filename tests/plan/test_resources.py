@@ -2,7 +2,7 @@
 
 import pytest
 
-from ngpnet._program import workspace_bytes
+from ngpnet._runtime.program import workspace_bytes
 from ngpnet.config import limits as config_limits
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ngpnet._program import workspace_bytes
+from ngpnet._runtime.program import workspace_bytes
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_gradient, plan_objective_gradient, plan_pass

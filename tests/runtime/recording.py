@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ngpnet._device import Device
+from ngpnet._runtime.device import Device
 from ngpnet.plan.request import DeviceLimits
 from tests.emulator import driver_table
 

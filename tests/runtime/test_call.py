@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ngpnet import DeviceArray, Stream
-from ngpnet._call import Call
+from ngpnet._runtime.call import Call
 
 THEIR_STREAM = 0x7000
 NOT_READY = 600

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ngpnet import DeviceArray, Field, Stream
-from ngpnet._program import Program
+from ngpnet._runtime.program import Program
 from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 from tests.runtime.graphs import Graph
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from ngpnet import DeviceArray, Stream
-from ngpnet._device import get_device
-from ngpnet._stream import as_stream
+from ngpnet._runtime.device import as_stream, get_device
 from tests.faults.entry_points import ENTRY_POINTS
 from tests.runtime.graphs import captured_stream
 from tests.training.setups import small_trainer

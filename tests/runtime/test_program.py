@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ngpnet
-from ngpnet._program import Program, workspace_bytes
+from ngpnet._runtime.program import Program, workspace_bytes
 from ngpnet.jit.gpu import DRIVER_FUNCTIONS
 from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 from tests.runtime.recording import PYX, Recorder

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from ngpnet import DeviceArray
-from ngpnet._device import get_device
-from ngpnet._program import Program
+from ngpnet._runtime.device import get_device
+from ngpnet._runtime.program import Program
 from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 
 ELEMENT_TYPES = {"float32": "float", "int32": "int", "uint32": "u32", "uint64": "u64"}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ngpnet
-from ngpnet._program import Program
+from ngpnet._runtime.program import Program
 from ngpnet.optimizers.plans import with_drawn_rows
 from ngpnet.plan.program import Plan, Schedule, Slot
 from tests.training.setups import drawn_rows, on_device, small_trainer, smooth_data

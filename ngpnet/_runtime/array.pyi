@@ -3,9 +3,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from ngpnet._device import Device
-from ngpnet._stream import _StreamLike
-from ngpnet._view import View
+from ngpnet._runtime.call import View
+from ngpnet._runtime.device import Device, _StreamLike
 
 class DeviceArray(View):
     def __init__(
@@ -49,3 +48,5 @@ class DeviceArray(View):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any: ...
+
+def to_capsule(array: DeviceArray, versioned: bool) -> object: ...

@@ -1,7 +1,6 @@
 from collections.abc import Iterable
 
-from ngpnet._device import Device
-from ngpnet._stream import _StreamLike
+from ngpnet._runtime.device import Device, _StreamLike
 from ngpnet.plan.program import Plan, Slot
 
 class Program:

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef enum CpuStatus:
@@ -28,3 +28,14 @@ cdef class CpuField:
     cdef int gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil
     # Also reads TARGET_GRADIENT and the other two weights, and writes three terms at LOSS.
     cdef int objective_gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil
+
+
+cdef class CpuTrainer:
+    cdef CpuField field
+    cdef int loss
+    cdef int64_t n_params, n_network_params, capacity
+    cdef bytes stages  # an array of ngpnet::cpu::Stage
+
+    # Both take the slots that the GPU's plans take, and return when their work is done.
+    cdef int gradient(self, uint64_t* slots, bint all_terms, dict drawn_widths) except -1
+    cdef void apply(self, const uint64_t* slots) noexcept

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Mapping
 
-from ngpnet._array import DeviceArray
-from ngpnet._cpu_trainer import CpuTrainer
-from ngpnet._loss import Loss
+from ngpnet._runtime.array import DeviceArray
+from ngpnet._runtime.cpu import CpuTrainer
 from ngpnet.model import Model
 from ngpnet.plan.program import Plan, Slot
 from ngpnet.plan.request import Terms
+from ngpnet.terms import LossTerms
 
 class Stepper:
     def __init__(
@@ -32,3 +32,9 @@ class Stepper:
     ) -> Loss: ...
     def apply(self, stream: object) -> None: ...
     def set_learning_rate(self, rate: float) -> None: ...
+
+class Loss:
+    def __float__(self) -> float: ...
+    @property
+    def terms(self) -> LossTerms: ...
+    def __format__(self, specification: str) -> str: ...

@@ -5,9 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from ngpnet._cpu_field import CpuField
-from ngpnet._device import Device
-from ngpnet._stream import Stream, _StreamLike
+from ngpnet._runtime.cpu import CpuField
+from ngpnet._runtime.device import Device, Stream, _StreamLike
 from ngpnet.layout import Block
 from ngpnet.passes import Passes
 from ngpnet.plan.request import FieldSpec

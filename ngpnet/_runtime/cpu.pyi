@@ -1,3 +1,5 @@
+from ngpnet._runtime.field import Field
+from ngpnet.optimizers.placement import Node
 from ngpnet.plan.program import Slot
 from ngpnet.plan.request import FieldSpec
 
@@ -11,3 +13,10 @@ LOSSES: tuple[str, ...]
 class CpuField:
     def __init__(self, spec: FieldSpec) -> None: ...
     def jacobian(self, slots: dict[Slot, int]) -> None: ...
+
+class CpuTrainer:
+    def __init__(self, field: Field, loss: str, optimizer: Node) -> None: ...
+
+def apply_stencil(
+    dtype: str, adjoint: bool, shape: tuple[int, ...], n_items: int, addresses: tuple[int, ...]
+) -> None: ...

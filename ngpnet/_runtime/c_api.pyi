@@ -1,5 +1,5 @@
-from ngpnet._cpu_field import CpuField
-from ngpnet._device import Device
+from ngpnet._runtime.cpu import CpuField
+from ngpnet._runtime.device import Device
 from ngpnet.plan.request import FieldSpec
 
 class CApi:

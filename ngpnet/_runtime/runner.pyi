@@ -1,6 +1,6 @@
-from ngpnet._call import Call
-from ngpnet._cpu_field import CpuField
-from ngpnet._program import Program
+from ngpnet._runtime.call import Call
+from ngpnet._runtime.cpu import CpuField
+from ngpnet._runtime.program import Program
 from ngpnet.plan.program import Slot
 
 def claim_bytes(call: Call, name: str, buffer: object, size: int) -> int: ...

@@ -1,6 +1,9 @@
 from libc.stdint cimport int64_t, uint64_t
+from libcpp.vector cimport vector
 
-from ngpnet._call cimport Call
+from ngpnet._runtime.call cimport Call
+from ngpnet._runtime.device cimport Device
+from ngpnet._runtime.driver cimport Address
 
 
 cdef class Batch:
@@ -22,3 +25,28 @@ cdef class Batch:
 cdef Batch begin_batch(
     Call call, uint64_t* slots, int64_t n_input_dims, int64_t n_output_dims, bint capturing
 )
+
+
+cdef enum:
+    MOST_TERMS = 3
+
+
+cdef class LossCells:
+    cdef Device device
+    cdef list pages
+    cdef size_t n_cells
+    cdef vector[Address] unused
+
+    cdef Loss take(self)
+
+
+cdef class Loss:
+    cdef LossCells cells  # None once `values` are known
+    cdef Address address
+    cdef int n_terms  # that the step writes; the others are 0
+    cdef float values[MOST_TERMS]
+    cdef bint is_unordered  # the shared stream does not wait for the step
+    cdef bint is_captured
+
+    cdef int read(self) except -1
+    cdef void release(self) noexcept

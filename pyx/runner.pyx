@@ -3,11 +3,11 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memset
 
-from ngpnet._c_api cimport PassKind, run_on_cpu
-from ngpnet._call cimport Call
-from ngpnet._cpu_field cimport CpuField
-from ngpnet._driver cimport *
-from ngpnet._program cimport Program, execute
+from ngpnet._runtime.c_api cimport PassKind, run_on_cpu
+from ngpnet._runtime.call cimport Call
+from ngpnet._runtime.cpu cimport CpuField
+from ngpnet._runtime.driver cimport *
+from ngpnet._runtime.program cimport Program, execute
 
 from ngpnet.passes import PASS_NAMES
 

@@ -1,1 +1,0 @@
-"""Its class is for Cython alone."""

@@ -1,3 +1,0 @@
-def apply_stencil(
-    dtype: str, adjoint: bool, shape: tuple[int, ...], n_items: int, addresses: tuple[int, ...]
-) -> None: ...

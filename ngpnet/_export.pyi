@@ -1,3 +1,0 @@
-from ngpnet._array import DeviceArray
-
-def to_capsule(array: DeviceArray, versioned: bool) -> object: ...

@@ -1,0 +1,1 @@
+"""The extension modules, which setup.py builds from pyx/, and their stubs."""
