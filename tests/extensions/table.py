@@ -15,13 +15,17 @@ STRICT_C = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 LIBRARY = ("-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
 
 
+def load_c_library(source, *flags):
+    with tempfile.TemporaryDirectory() as directory:
+        library = Path(directory) / "caller.so"
+        command = [*shlex.split(os.environ.get("CC", "cc")), *STRICT_C, *LIBRARY]
+        subprocess.run([*command, *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library))
+
+
 @functools.cache
 def caller():
-    with tempfile.TemporaryDirectory() as directory:
-        library, source = Path(directory) / "caller.so", Path(__file__).with_name("caller.c")
-        command = [*shlex.split(os.environ.get("CC", "cc")), *STRICT_C, *LIBRARY]
-        subprocess.run([*command, f"-I{ngpnet.get_include()}", source, "-o", library], check=True)
-        loaded = ctypes.CDLL(str(library))
+    loaded = load_c_library(Path(__file__).with_name("caller.c"), f"-I{ngpnet.get_include()}")
     loaded.new_arguments.restype, loaded.last_error.restype = ctypes.c_void_p, ctypes.c_char_p
     return loaded
 
