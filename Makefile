@@ -28,7 +28,7 @@ wheel-test: environment
 # In an environment of its own. That PyTorch has no wheels for Python 3.13 or later.
 oldest-torch-test:
 	$(MAKE) build VENV=$(OLDEST_VENV) NVRTC=cu12 TORCH=2.4.0
-	$(OLDEST_VENV)/bin/pytest tests/torch $(PYTEST_ARGS)
+	$(OLDEST_VENV)/bin/pytest tests/torch tests/released $(PYTEST_ARGS)
 
 # The CPU back end under AddressSanitizer and UBSan, and the GPU's under compute-sanitizer.
 asan: environment

@@ -17,10 +17,7 @@ BACKENDS = ("cpu", "emulator", "cuda")
 MARKERS = (
     "backends(*names): the back ends that a test runs on",
     "emulate(card): the emulated card, or None for no emulator",
-    "alone: fills the card, or waits for it very often; sanitizers run nothing beside it",
-    "huge: takes up to 20 GB of a GPU; racecheck checks the first launches",
-    "repetitive: launches the same kernels hundreds of times; racecheck checks the first launches",
-    "threaded: launches from several threads at once; under racecheck they take turns",
+    "huge: takes up to 20 GB of a GPU, so only one such test runs at a time",
 )
 
 
@@ -62,9 +59,7 @@ def _applies(item):
 @functools.cache
 def _has_gpu():
     import ngpnet
-    from tests.sanitizers.turns import take_turns_if_asked
 
-    take_turns_if_asked()
     with ngpnet.Field(1, encoding={"otype": "Identity"}) as field:
         return str(field.device) != "cpu"
 

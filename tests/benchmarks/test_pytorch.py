@@ -43,7 +43,6 @@ def test_the_huge_encoding_is_the_recorded_one():
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.repetitive
 def test_every_kind_is_checked_and_timed(device):
     shapes = [replace(TINY, kinds=tuple(KINDS))]
     run = Run(device if device == "cpu" else "cuda:0", live_peer=False)

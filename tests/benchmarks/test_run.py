@@ -12,7 +12,6 @@ TINY = replace(read_workloads()["small"], batch=100, n_output_dims=1)
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.repetitive
 def test_the_command(device, tmp_path, capsys):
     path = tmp_path / "results.json"
     assert (
@@ -28,7 +27,6 @@ def test_the_command(device, tmp_path, capsys):
 
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.repetitive
 def test_another_batch_size_is_timed_but_has_no_recorded_ratio(device, kind):
     (row,) = Run(device, live_peer=False).measure([TINY], [kind], kernels=False)
     assert (row.errors, row.peer) == ([], {})

@@ -13,7 +13,6 @@ def test_a_cliff_is_growth_beyond_the_batch():
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.repetitive
 def test_the_command(device, tmp_path):
     path = tmp_path / "results.json"
     assert main([*SIZES, "--features", "2", f"--device={device}", f"--json={path}"]) == 0

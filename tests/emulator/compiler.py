@@ -38,12 +38,7 @@ def build_runtime() -> Path:
     """The shared library that holds the fibers, the instructions and the driver table."""
     sources = sorted((HERE / "runtime").glob("*.cpp"))
     unit = "".join(f'#include "{source.name}"\n' for source in sources)
-    return build_library("runtime", unit)
-
-
-def build_library(name: str, source: str) -> Path:
-    """A shared library of host code, which may include `driver_table.h`."""
-    return _build(name, source, RUNTIME_FLAGS, ("-ldl", "-pthread"))
+    return _build("runtime", unit, RUNTIME_FLAGS, ("-ldl", "-pthread"))
 
 
 def build_kernel(kernel: Kernel) -> Path:

@@ -8,7 +8,6 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "elastic_field.py"
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_the_trained_field_matches_the_direct_solve(device, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", "--voxels=6", "--steps=300", f"--device={device}"])
     runpy.run_path(str(SCRIPT), run_name="__main__")

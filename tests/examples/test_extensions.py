@@ -34,7 +34,6 @@ def numbers(pattern, printed):
     return [float(found) for found in re.findall(pattern, printed)]
 
 
-@pytest.mark.repetitive
 def test_the_extension_trains_and_its_gradient_equals_the_adapters(run, monkeypatch, tmp_path):
     torch = pytest.importorskip("torch")
     if not (torch.cuda.is_available() and shutil.which("nvcc") and shutil.which("ninja")):
@@ -46,7 +45,6 @@ def test_the_extension_trains_and_its_gradient_equals_the_adapters(run, monkeypa
     assert numbers(r"adapter's by (\S+)", printed)[0] < 1e-3
 
 
-@pytest.mark.repetitive
 def test_both_sphere_tracers_see_the_shape(run, tmp_path):
     pytest.importorskip("cupy")
     printed = run("sphere_trace.py", "--size", 256, "--steps", 600, "--out", tmp_path / "out.png")
@@ -60,7 +58,6 @@ def test_both_sphere_tracers_see_the_shape(run, tmp_path):
     np.testing.assert_allclose(normal, [0, 0.6, 0.8], atol=0.15)
 
 
-@pytest.mark.repetitive
 def test_the_cupy_loop_learns(run):
     pytest.importorskip("cupy")
     first, *_, last = numbers(r"loss (\S+)", run("cupy_pointers.py", "--steps", 150))

@@ -29,7 +29,6 @@ def printed_psnr(result):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_it_fits_the_default_photograph_and_prints_its_psnr(device, tmp_path):
     photograph = pytest.importorskip("skimage.data").astronaut()
     result = fit_image(tmp_path, "--steps", 80, "--device", device)
@@ -42,7 +41,6 @@ def test_it_fits_the_default_photograph_and_prints_its_psnr(device, tmp_path):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_a_given_image_keeps_its_shape_and_the_seed_fixes_the_result(device, tmp_path):
     Image.linear_gradient("L").resize((31, 17)).save(tmp_path / "grey.png")
     for name, seed in [("a.png", 1), ("b.png", 1), ("c.png", 2)]:

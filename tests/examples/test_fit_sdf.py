@@ -31,7 +31,6 @@ def numbers_after(label, printed):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_it_fits_the_default_rings_without_blobs(fit_sdf, device, capsys):
     fit_sdf("--device", device)
     printed = capsys.readouterr().out
@@ -45,7 +44,6 @@ def test_it_fits_the_default_rings_without_blobs(fit_sdf, device, capsys):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_an_inside_out_box_comes_back_in_place_and_outside_out(fit_sdf, device):
     box = trimesh.creation.box([20, 30, 10]).apply_translation([100, 0, -50])
     box.invert()

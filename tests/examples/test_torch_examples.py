@@ -83,7 +83,6 @@ def write_instant_ngp(scenes, directory):
     return directory / "transforms.json"
 
 
-@pytest.mark.repetitive
 def test_the_eikonal_loss_trains_a_distance(example, device):
     output = example("torch_eikonal", "--steps", 80, "--device", device)
     unit_error, distance_error = (float(line.split()[-1]) for line in output.splitlines()[-2:])
@@ -123,7 +122,6 @@ def test_a_lens_is_undone(scenes, tmp_path):
 
 
 @pytest.mark.parametrize("write", [write_blender, write_instant_ngp])
-@pytest.mark.repetitive
 def test_the_radiance_field_learns_a_view_that_it_was_not_shown(
     example, scenes, tmp_path, device, write, monkeypatch
 ):

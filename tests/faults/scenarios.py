@@ -17,7 +17,6 @@ from ngpnet.jit import Target, compile_all, compile_kernel
 from ngpnet.plan.program import Kernel
 from tests.emulator import emulated_card
 from tests.field.cases import grid
-from tests.sanitizers.turns import take_turns_if_asked
 from tests.training.setups import on_device, small_trainer, smooth_data
 
 ROOT = Path(__file__).parents[2]
@@ -119,5 +118,4 @@ def exhaust_the_host():
 
 
 if __name__ == "__main__":
-    take_turns_if_asked()
     globals()[sys.argv[1]](*sys.argv[2:])

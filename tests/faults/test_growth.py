@@ -13,13 +13,11 @@ from ngpnet import DeviceArray, Stream
 from tests.training.setups import on_device, small_trainer, smooth_data
 
 LAPS = 4
-long_on_a_gpu = [pytest.mark.backends("cuda"), pytest.mark.alone, pytest.mark.repetitive]
-# The emulator's allocations are slow, and waits on a GPU that other tests use are slower.
+# The emulator's allocations are slow.
 over_cycles = pytest.mark.parametrize(
     "cycles",
     [
-        pytest.param(10_000, marks=pytest.mark.backends("cpu"), id="10000"),
-        pytest.param(10_000, marks=long_on_a_gpu, id="alone"),
+        pytest.param(10_000, marks=pytest.mark.backends("cpu", "cuda"), id="10000"),
         pytest.param(1000, marks=pytest.mark.backends("emulator"), id="1000"),
     ],
 )
@@ -97,7 +95,7 @@ def test_creating_and_destroying(ledger, place, cycles):
     "most_rows",
     [
         pytest.param(2**11, marks=pytest.mark.backends("cpu", "emulator")),
-        pytest.param(2**18, marks=long_on_a_gpu),
+        pytest.param(2**18, marks=pytest.mark.backends("cuda")),
     ],
 )
 def test_random_batch_sizes(ledger, place, backend, most_rows):

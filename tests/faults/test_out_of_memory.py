@@ -17,7 +17,6 @@ from tests.training.setups import FIELD, small_trainer, smooth_data
 
 on_gpus = pytest.mark.backends("emulator", "cuda")
 alone_on_a_gpu = [
-    pytest.mark.alone,
     pytest.mark.backends("cuda"),
     pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it would starve other workers"),
 ]

@@ -89,7 +89,5 @@ def test_no_pointer_is_pickled_into_another_process():
             pickle.dumps(holder)
 
 
-@pytest.mark.threaded
-@pytest.mark.repetitive
 def test_exit_with_work_in_flight(backend):
     run_in_child("exit_with_work_in_flight", backend, status=7)

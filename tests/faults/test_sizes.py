@@ -40,7 +40,7 @@ long_batches = pytest.mark.parametrize(
     "n",
     [
         1301,
-        # These take a GPU's large regime, as a huge batch does, and racecheck can check them whole.
+        # These take a GPU's large regime, as a huge batch does, and are few enough for racecheck.
         pytest.param(ROWS["large"]["cuda"], marks=pytest.mark.backends("cuda")),
         pytest.param(HUGE_ROWS, marks=[pytest.mark.huge, pytest.mark.backends("cuda")]),
     ],

@@ -11,8 +11,6 @@ from ngpnet import DeviceArray, Stream
 from tests.recorded import recorded_params
 from tests.training.setups import FIELD, on_device, small_trainer, smooth_data
 
-pytestmark = pytest.mark.threaded
-
 THREADS = 4
 ROWS = {"cpu": 500, "emulator": 20, "cuda": 9000}  # times 1 to 4, which spans both batch regimes
 REPEATS = {"cpu": 5, "emulator": 2, "cuda": 20}

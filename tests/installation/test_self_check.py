@@ -69,7 +69,6 @@ def imitate_card(monkeypatch, major, minor, driver):
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.repetitive
 def test_the_command_trains_on_this_machine(backend):
     command, root = [sys.executable, "-m", "ngpnet"], Path(ngpnet.__file__).parents[1]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)

@@ -73,7 +73,6 @@ def test_trees_against_float64(device, config):
     ],
     ids=["on_momentum", "on_gradient"],
 )
-@pytest.mark.repetitive
 def test_shampoo_against_float64(backend, device, keys):
     """Matrices span several ragged tiles, and the roots' interval changes at step 100."""
     width, steps = (20, 7) if backend == "emulator" else (70, 135)

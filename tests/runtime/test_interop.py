@@ -215,7 +215,6 @@ def test_jax(field, params, expected):
 
 
 @pytest.mark.backends("cpu", "cuda")
-@pytest.mark.threaded
 def test_one_field_from_several_threads(device, field, params, expected):
     def work(shift):
         x = DeviceArray.from_numpy(np.roll(X, shift, axis=0), device)

@@ -170,7 +170,6 @@ NGPNET_KERNEL(number_rows, 64, 1)(const Words<4> words) {
 
 
 @pytest.mark.backends("emulator", "cuda")
-@pytest.mark.threaded
 def test_a_real_kernel_from_several_threads_and_streams(device):
     arguments = (
         Argument(Slot.Y, per_row=4),

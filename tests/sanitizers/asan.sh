@@ -20,7 +20,7 @@ export LD_PRELOAD PYTHONMALLOC=malloc PYTHONPATH="$PWD" CUDA_VISIBLE_DEVICES=
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16
 export UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 
-if "$python" -m tests.sanitizers.planted asan 2> planted.log || ! grep -q heap-buffer-overflow planted.log; then
+if "$python" -m tests.sanitizers.planted cpu 2> planted.log || ! grep -q heap-buffer-overflow planted.log; then
   cat planted.log
   echo "AddressSanitizer missed a planted overrun" >&2
   exit 1

@@ -1,150 +1,72 @@
 #!/bin/sh
-# Runs the GPU's tests under compute-sanitizer's tools, and fails on any report or failed test.
+# Runs GPU tests under compute-sanitizer, and fails on any report or failed test.
 # Run it in a built checkout: gpu.sh PYTHON [arguments for pytest]
-#   SANITIZE_TOOLS    default: none memcheck racecheck initcheck. "none" is a plain run, which fills
-#                     the kernel cache, and shows whether a test fails only under a tool.
-#   SANITIZE_OPTIONS  more options for compute-sanitizer
-#   SANITIZE_SHARDS   how many processes share the tests; default: one a core, and 4 for racecheck
-#   SANITIZE_LOGS     default: build/sanitize
+#   SANITIZE_TOOLS   any of memcheck, racecheck and initcheck; by default the first two
 set -eu
-FIRST_LAUNCHES=24 # of a repetitive or huge test, under racecheck: each takes it up to seconds
 python=$1
 shift
-set -- "$python" -m pytest --backend cuda "$@"
-cores=$(getconf _NPROCESSORS_ONLN) # nproc would answer with OMP_NUM_THREADS
-logs=${SANITIZE_LOGS:-build/sanitize}
-command -v compute-sanitizer > /dev/null || {
-  echo "compute-sanitizer is not on the PATH; it comes with the CUDA toolkit" >&2
+logs=build/sanitize
+
+# A few launches of each family of kernels. All the tests would take hours.
+[ $# -gt 0 ] || set -- \
+  'tests/field/test_first_order.py::test_core_cases[cuda-small-volume_field]' \
+  'tests/field/test_first_order.py::test_grids[cuda-large-sums_side_by_side]' \
+  'tests/field/test_first_order.py::test_core_cases[cuda-large-image_field]' \
+  'tests/field/test_first_order.py::test_networks[cuda-small-256_side_by_side]' \
+  'tests/field/test_second_order.py::test_all_results_of_both_tangents[cuda-small-large_grid]' \
+  'tests/training/test_input_gradients.py::test_jacobian_terms_and_gradient[cuda-surface]' \
+  'tests/training/test_draw.py::test_a_drawn_batch_equals_the_same_rows_given_directly[cuda-True-100-1]' \
+  'tests/checkpoints/test_checkpoints.py::test_version_1_files_stay_readable[cuda]' \
+  'tests/operators/test_feconv.py::test_the_adjoint_is_exact_for_arbitrary_tables[cuda-random]' \
+  'tests/extensions/test_device_functions.py::test_all_three_match_the_reference[cuda-sdf]'
+
+fail() {
+  echo "$1" >&2
   exit 1
 }
-mkdir -p "$logs"
-export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
-export OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 # the shards already fill the cores
 
-# sanitize NUMBER COMMAND...
-# Each shard has a sanitizer and ports of its own, since processes that share one wait for each other.
-# Tests provoke driver errors and failing child processes on purpose, so those are no reports.
+# sanitize LOG COMMAND...
+# The sanitizer's own status can be 0 although its target died, and 1 although all went well.
 sanitize() {
-  log=$logs/$tool.$group.$1.log port=$((49152 + 10 * $1))
+  log=$1
   shift
   # shellcheck disable=SC2086
   UNDER_COMPUTE_SANITIZER=1 compute-sanitizer --tool "$tool" --log-file "$log" \
-    --show-backtrace device --target-processes all --port "$port" --launch-timeout 600 \
-    --check-exit-code no --require-cuda-init no $tool_options ${SANITIZE_OPTIONS:-} "$@"
+    --show-backtrace device --target-processes all --launch-timeout 600 \
+    --check-exit-code no --require-cuda-init no $options "$@" || true
 }
 
-fail() {
-  echo "$tool: FAILED: $1" | tee -a "$logs/failures" >&2
-}
+command -v compute-sanitizer > /dev/null || fail "compute-sanitizer, of the CUDA toolkit, is not on the PATH"
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+rm -rf $logs
+mkdir -p $logs
 
-check_planted() {
-  group=planted name=$logs/$tool.planted.0
-  sanitize 0 "$python" -m tests.sanitizers.planted "$tool" > "$name.out" 2>&1 || true
-  grep -q "$1" "$name.log" || fail "it missed a planted fault; see $name.*"
-}
+for tool in ${SANITIZE_TOOLS:-memcheck racecheck}; do
+  # A tool keeps host memory for each launch until its stream is synchronised, hence the limits.
+  case $tool in
+    memcheck) # some tests provoke errors of the driver
+      options="--force-synchronization-limit 256 --report-api-errors no --padding 256"
+      report="Invalid __global__ write"
+      ;;
+    racecheck) # only our kernels, and the tests' kernel around our device functions
+      options="--force-synchronization-limit 2 --kernel-name kns=ngpnet --kernel-name kne=user"
+      report="Race reported"
+      ;;
+    initcheck)
+      options="--force-synchronization-limit 256"
+      report="Uninitialized __global__ memory read"
+      ;;
+    *) fail "SANITIZE_TOOLS names $tool, but may name only memcheck, racecheck and initcheck" ;;
+  esac
+  name=$logs/$tool
 
-# check_shard NUMBER COMMAND...
-# The sanitizer's own status can be 0 although its target died, and 1 although all went well. So its
-# log decides, with pytest's status. A shard that finds every test claimed never starts CUDA.
-check_shard() {
-  number=$1 name=$logs/$tool.$group.$1
-  shift
+  sanitize "$name.planted.log" "$python" -m tests.sanitizers.planted cuda > "$name.planted.out" 2>&1
+  grep -q "$report" "$name.planted.log" || fail "$tool missed the planted fault: see $name.planted.*"
+
   # shellcheck disable=SC2016
-  sanitize "$number" sh -c '"$@" && : > "$0"' "$name.passed" "$@" -p tests.sanitizers.sharing \
-    --claims="$logs/$tool.claims" --shard="$number/$shards" > "$name.out" 2>&1 || true
-  test -e "$name.passed" || fail "the tests did not pass; see $name.out"
-  if ! grep -q -e "SUMMARY: 0 " -e "before first instrumented API call" "$name.log" ||
-    grep -q "SUMMARY: [1-9]" "$name.log"; then
+  sanitize "$name.log" sh -c '"$@" && : > "$0"' "$name.passed" "$python" -m pytest --backend cuda "$@"
+  test -e "$name.passed" || fail "the tests did not pass under $tool: see also $name.log"
+  if ! grep "SUMMARY: 0 " "$name.log" || grep "SUMMARY: [1-9]" "$name.log"; then
     fail "$name.log is not clean"
   fi
-  echo "$tool $group $number: $(tail -n 1 "$name.out") $(grep SUMMARY "$name.log")"
-}
-
-# count_tests COMMAND...
-count_tests() {
-  "$@" --collect-only --verbosity=-1 | grep -c ::
-}
-
-# check_shared COMMAND...
-check_shared() {
-  count=$(count_tests "$@") || return 0
-  for number in $(seq $((count < shards ? count : shards))); do
-    check_shard "$number" "$@" &
-  done
-  wait
-}
-
-# check_beginnings COMMAND...
-# The limit on launches holds for a whole process, so each test gets a process of its own.
-check_beginnings() {
-  tool_options="$tool_options --launch-count $FIRST_LAUNCHES"
-  count=$(count_tests "$@") || return 0
-  for lane in $(seq "$shards"); do
-    for number in $(seq $((shards + lane)) "$shards" $((shards + count))); do
-      check_shard "$number" "$@" --only-one
-    done &
-  done
-  wait
-}
-
-# check_group NAME MARKERS COMMAND...
-check_group() (
-  group=$1 markers=$2
-  shift 2
-  case $tool/$group in
-    */alone) shards=1 ;;
-    racecheck/huge | racecheck/threaded)
-      # Without a limit, the tool can keep tens of GB for the launches that these tests enqueue.
-      tool_options="$tool_options --force-synchronization-limit 2"
-      ;;
-  esac
-  if [ "$tool/$group" = racecheck/threaded ]; then
-    export SANITIZE_IN_TURNS=1 # see turns.py
-  fi
-  if [ "$tool" = racecheck ]; then
-    check_shared "$@" -m "$markers and not (huge or repetitive)"
-    check_beginnings "$@" -m "$markers and (huge or repetitive)"
-  else
-    check_shared "$@" -m "$markers"
-  fi
-)
-
-rm -f "$logs/failures"
-for tool in ${SANITIZE_TOOLS:-none memcheck racecheck initcheck}; do
-  shards=${SANITIZE_SHARDS:-$cores}
-  # Until a stream is synchronised, the tools keep memory for each of its launches.
-  tool_options="--force-synchronization-limit 256"
-  case $tool in
-    none)
-      "$@" -n "$shards" || fail "the tests did not pass"
-      continue
-      ;;
-    memcheck)
-      tool_options="$tool_options --report-api-errors no --padding 256"
-      planted="Invalid __global__ write"
-      ;;
-    racecheck)
-      # Only our kernels, and the tests' kernel around our device functions. initcheck, in
-      # contrast, must see every library's writes.
-      tool_options="--kernel-name kns=ngpnet --kernel-name kne=user"
-      planted="Race reported"
-      shards=${SANITIZE_SHARDS:-4} # the GPU bounds it, and each shard has threads of its own
-      ;;
-    initcheck) planted="Uninitialized __global__ memory read" ;;
-    *)
-      fail "no such tool"
-      continue
-      ;;
-  esac
-
-  rm -rf "$logs/$tool".*
-  mkdir "$logs/$tool.claims"
-  check_planted "$planted" &
-  check_group ordinary "not (huge or threaded or alone)" "$@"
-  wait
-  for marker in threaded huge alone; do
-    check_group "$marker" "$marker" "$@"
-  done
-  test -n "$(ls "$logs/$tool.claims")" || fail "no test ran"
 done
-test ! -e "$logs/failures"

@@ -131,7 +131,6 @@ def lopsided_tables(device, dtype=torch.float64):
     return [each.to(device) for each in (types, neighbours, torch.randn(256, 9, 27, dtype=dtype))]
 
 
-@pytest.mark.repetitive
 def test_feconv_passes_gradcheck_twice(device):
     tables = lopsided_tables(device)
     U = torch.randn(1, 18, 2, 1, 2, dtype=torch.float64, device=device, requires_grad=True)

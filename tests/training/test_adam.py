@@ -49,7 +49,6 @@ def test_each_key_against_float64(device, keys):
 
 @pytest.mark.emulate(None)
 @pytest.mark.parametrize(("beta2", "count_bytes"), [(0.9997, 2), (0.99999, 4)])
-@pytest.mark.repetitive
 def test_step_counts_pass_16_bits(device, beta2, count_bytes):
     config = {"learning_rate": 0, "beta2": beta2}
     assert parse_optimizer(config).arrays[-1].dtype == f"uint{8 * count_bytes}"

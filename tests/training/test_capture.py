@@ -66,7 +66,6 @@ def test_an_upload_is_not_captured(device):
         trainer.step(*smooth_data(10)[:2], stream=stream)
 
 
-@pytest.mark.repetitive
 def test_the_manuals_recipe_for_cupy(device):
     cupy = pytest.importorskip("cupy")
     x, target = map(cupy.asarray, smooth_data(1000)[:2])

@@ -58,7 +58,6 @@ def test_the_gradient_of_several_chunks_against_float64(backend, device, active_
     np.testing.assert_array_equal(trainer.model.get_params(), params)
 
 
-@pytest.mark.repetitive
 def test_training_converges(device):
     x, target, _ = smooth_data(2000)
     trainer, dataset = small_trainer(device), on_device(device, x, target)
@@ -131,7 +130,6 @@ def test_an_empty_batch_changes_no_weight(device):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_losses_keep_their_values_and_outlive_the_trainer(device):
     batch = on_device(device, *smooth_data(8)[:2])
     eager, lazy = small_trainer(device), small_trainer(device)
@@ -146,7 +144,6 @@ def test_losses_keep_their_values_and_outlive_the_trainer(device):
 
 
 @pytest.mark.emulate(None)
-@pytest.mark.repetitive
 def test_dropped_losses_take_no_memory(device):
     def allocations():
         return sum(isinstance(each, ngpnet.DeviceArray) for each in gc.get_objects())
