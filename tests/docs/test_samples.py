@@ -1,21 +1,13 @@
 """The manual's Python samples run, on the CPU.
 
 A page's samples run in order, as one program, in an empty directory. Every sample runs unless it
-holds one of the texts in `SKIPPED`; those are only checked for syntax.
+holds one of the texts in `SKIPPED`; those are only checked for syntax. The tutorial has tests of
+its own.
 """
-
-import os
-import re
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
-import ngpnet
-
-ROOT = Path(__file__).parents[2]
+from tests.docs.pages import ROOT, run_samples, samples_of
 
 SKIPPED = {
     "torch.cuda.": "needs a GPU",
@@ -44,16 +36,12 @@ distances, normals, is_on_surface = radii - 1, x / radii, abs(radii - 1) < 0.5
 }
 
 
-def samples_of(page):
-    fences = re.finditer(r"^( *)```py(?:thon)?\n(.*?)^\1```", page.read_text("utf-8"), re.M | re.S)
-    return [textwrap.dedent(fence[2]) for fence in fences]
-
-
 def is_skipped(sample):
     return any(text in sample for text in SKIPPED)
 
 
-SAMPLES = {page.name: samples_of(page) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+SAMPLES = {page.name: samples_of(page) for page in PAGES if page.name != "tutorial.md"}
 RUN_PAGES = sorted(page for page, samples in SAMPLES.items() if not all(map(is_skipped, samples)))
 
 
@@ -69,18 +57,7 @@ def test_the_samples_of_a_page_run(page, tmp_path):
         if not is_skipped(sample):
             parts += [code for (at, text), code in GIVEN.items() if at == page and text in sample]
             parts.append(sample)
-    (tmp_path / "samples.py").write_text("\n".join(parts), "utf-8")
-    paths = [str(Path(ngpnet.__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
-    result = subprocess.run(
-        [sys.executable, "samples.py"],
-        cwd=tmp_path,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(paths)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-    assert "ConfigWarning" not in result.stderr
+    run_samples(parts, tmp_path)
 
 
 @pytest.mark.parametrize("text", SKIPPED)
