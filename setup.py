@@ -1,6 +1,7 @@
 """Builds each pyx/NAME.pyx as ngpnet._runtime.NAME. Needs C++17, and nothing from CUDA."""
 
 import os
+import runpy
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -18,32 +19,41 @@ SANITIZER_FLAGS = [f"-fsanitize={SANITIZERS}", "-O1", "-g1"] if SANITIZERS else 
 DIRECTIVES = {
     "language_level": 3,
     "auto_pickle": False,
-    # Only in this form does a class, like a method, have a signature that `inspect` can read.
+    "autotestdict": False,
+    # Only in this form does `__init__`, like the other methods, have a signature for `inspect`.
     "binding": False,
     "embedsignature": True,
     "embedsignature.format": "clinic",
 }
 
 
-def stage(source: Path) -> Path:
-    """Copies `source` to where Cython looks for it: at the path that its module's name gives."""
-    staged = STAGING / "ngpnet" / "_runtime" / source.name
+def stage(name: str, text: str) -> Path:
+    """Writes a file where Cython looks for it: at the path that its module's name gives."""
+    staged = STAGING / "ngpnet" / "_runtime" / name
     staged.parent.mkdir(parents=True, exist_ok=True)
-    if not staged.exists() or staged.read_bytes() != source.read_bytes():
-        staged.write_bytes(source.read_bytes())
+    if not staged.exists() or staged.read_text() != text:
+        staged.write_text(text)
     return staged
 
 
-def extension(source: Path) -> Extension:
-    headers, flags = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h"], ["-O2"]
+def declare_slots() -> Path:
+    """Repeats Python's `Slot` for Cython and for C++, and returns the header."""
+    slots = runpy.run_path("ngpnet/plan/program.py")["Slot"]
+    names = ", ".join([*(f"SLOT_{slots(i).name}" for i in range(len(slots))), "SLOT_COUNT"])
+    stage("slots.pxd", f'cdef extern from "slots.h":\n    enum:\n        {names}\n')
+    return stage("slots.h", f"#pragma once\nenum Slot {{ {names} }};\n")
+
+
+def extension(source: Path, slots: Path) -> Extension:
+    headers, flags = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h", slots], ["-O2"]
     if source.stem == "cpu":
         headers += [*PYX.glob("cpu/*.h"), *Path("cuda_src/math").glob("*.cuh")]
         flags = CPU_FLAGS
     return Extension(
         f"ngpnet._runtime.{source.stem}",
-        sources=[str(stage(source))],
+        sources=[str(stage(source.name, source.read_text()))],
         depends=list(map(str, headers)),
-        include_dirs=[str(PYX), str(INCLUDE), "cuda_src"],
+        include_dirs=[str(PYX), str(INCLUDE), str(slots.parent), "cuda_src"],
         extra_compile_args=FLAGS + flags + SANITIZER_FLAGS,
         extra_link_args=["-pthread", *SANITIZER_FLAGS],
         language="c++",
@@ -51,7 +61,8 @@ def extension(source: Path) -> Extension:
 
 
 for declarations in PYX.glob("*.pxd"):
-    stage(declarations)
+    stage(declarations.name, declarations.read_text())
+slots = declare_slots()
 
 setup(
     packages=[*find_packages(include=["ngpnet*"]), "ngpnet.cuda_src"],
@@ -64,7 +75,7 @@ setup(
     },
     include_package_data=False,
     ext_modules=cythonize(
-        [extension(source) for source in sorted(PYX.glob("*.pyx"))],
+        [extension(source, slots) for source in sorted(PYX.glob("*.pyx"))],
         include_path=[str(STAGING), str(INCLUDE)],
         compiler_directives=DIRECTIVES,
     ),

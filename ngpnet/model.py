@@ -1,6 +1,5 @@
 """A field together with its weights."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,24 @@ from numpy.typing import NDArray
 
 from ngpnet._runtime.array import DeviceArray
 from ngpnet._runtime.call import Call, is_array, is_on_host
-from ngpnet._runtime.device import get_device
+from ngpnet._runtime.cpu import CpuPass
+from ngpnet._runtime.device import Device, get_device
 from ngpnet._runtime.field import Field, level_count
+from ngpnet._runtime.runner import Runner
 from ngpnet.batches import batch_rows, real_numbers, upload
-from ngpnet.checkpoints import FilePath, load_model, read_snapshot, save_model
-from ngpnet.jacobian import Jacobian
-from ngpnet.optimizers.state import capacity
+from ngpnet.checkpoints import (
+    Checkpoint,
+    FilePath,
+    open_checkpoint,
+    read_snapshot,
+    records,
+    write_checkpoint,
+)
+from ngpnet.optimizers.memory import Tensor
+from ngpnet.plan import plan_jacobian
+from ngpnet.plan.program import Slot
+from ngpnet.variants import Buffer
+from ngpnet.weights import Weights
 
 
 class Model:
@@ -44,29 +55,30 @@ class Model:
         )
         initial_params = field.initial_params(seed)
         self._field, self._seed = field, int(seed)
-        self._params = parameter_array(field)
-        self._params.copy_from(initial_params)
-        self._inference_params = self._params  # until there is an average
-        # Whether anyone else may know each one's address.
-        self._has_lent_params = self._has_lent_inference_params = False
+        self._weights = Weights(field)
+        self._weights.training.copy_from(initial_params)
         self._active_levels: int | None = None
-        self._jacobian = Jacobian(field)
-        # Set by a trainer that has put work where the device's shared stream does not wait for it.
-        self._has_unordered_work = False
+        self._jacobian = Runner(
+            field.device,
+            lambda limits, _: plan_jacobian(field.spec, limits),
+            lambda _: CpuPass(field.spec, "jacobian"),
+            {Slot.Y: Buffer(field.n_output_dims, is_result=True)},
+        )
 
     @property
     def field(self) -> Field:
+        """What it computes, as passes on pointers."""
         return self._field
 
     @property
     def seed(self) -> int:
+        """That of the initial weights."""
         return self._seed
 
     @property
     def params(self) -> DeviceArray:
         """The training weights: live and at a fixed address, so writes count."""
-        self._has_lent_params = True
-        return self._params[:]  # so that closing it leaves ours open
+        return self._weights.lend_training()
 
     @property
     def inference_params(self) -> DeviceArray:
@@ -75,8 +87,7 @@ class Model:
         Live and at a fixed address. To hold both these and `params` while training with an average,
         make the trainer first: until then they are the same memory.
         """
-        self._has_lent_inference_params = True
-        return self._inference_params[:]
+        return self._weights.lend_inference()
 
     @property
     def active_levels(self) -> int | None:
@@ -109,7 +120,7 @@ class Model:
             field.forward(
                 n,
                 call.read("x", x, x.shape, "float32"),
-                call.read("params", self._inference_params, (field.n_params,), "float32"),
+                call.read("params", self._weights.inference, (field.n_params,), "float32"),
                 call.write("out", y, shape, "float32"),
                 active_levels=self._active_levels,
                 stream=call.stream,
@@ -126,35 +137,51 @@ class Model:
 
         `x` is as for a call, and likewise decides between NumPy arrays and `DeviceArray`s.
         """
-        wants_numpy = isinstance(x, np.ndarray)
+        field, wants_numpy = self._field, isinstance(x, np.ndarray)
         x = self._placed(x, wants_numpy)
-        y, dy_dx = self._jacobian(x, self._inference_params, self._active_levels, stream)
+        field._check_open()
+        with Call(field.device, stream) as call:
+            x = call.view("x", x)
+            n = batch_rows(x.shape, field.n_input_dims)
+            shape = (n, field.n_output_dims, field.n_input_dims)
+            y = DeviceArray(shape[:2], "float32", field.device, pooled=True)
+            dy_dx = DeviceArray(shape, "float32", field.device, pooled=True)
+            params = self._weights.inference
+            slots = {
+                Slot.N: n,
+                Slot.ACTIVE_LEVELS: level_count(self._active_levels),
+                Slot.X: call.read("x", x, x.shape, "float32"),
+                Slot.PARAMS: call.read("params", params, (field.n_params,), "float32"),
+                Slot.Y: call.write("y", y, shape[:2], "float32"),
+                Slot.DX: call.write("dy_dx", dy_dx, shape, "float32"),
+            }
+            self._jacobian.run_variant(call, None, slots)
         return (y.numpy(), dy_dx.numpy()) if wants_numpy else (y, dy_dx)
 
     def get_params(self) -> NDArray[np.float32]:
         """A copy of the training weights, once the steps so far have ended."""
         self.synchronize()
-        return self._params.numpy()
+        return self._weights.training.numpy()
 
     def set_params(self, array: Any) -> None:
         """Overwrites the weights and their average with `[n_params]` from the host or the GPU."""
-        shape = self._params.shape
+        training, inference = self._weights.training, self._weights.inference
         if is_on_host(array):
             array, is_own = real_numbers("params", array), False
-            _check_shape("params", array, shape)
+            _check_shape("params", array, training.shape)
         else:
             with Call(self._field.device) as call:
-                is_own = call.read("params", array, shape, "float32") == self._params.ptr
+                is_own = call.read("params", array, training.shape, "float32") == training.ptr
         self.synchronize()
         if not is_own:
-            self._params.copy_from(array)
-        if self._inference_params is not self._params:
-            self._inference_params.copy_from(self._params)
+            training.copy_from(array)
+        if inference is not training:
+            inference.copy_from(training)
         self.synchronize()
 
     def save(self, path: FilePath) -> None:
         """Writes the config and the inference weights, atomically, for `ngpnet.load`."""
-        save_model(self, path)
+        write_checkpoint(path, *model_contents(self))
 
     def load_snapshot(self, path: FilePath) -> None:
         """Sets the weights from a tiny-cuda-nn snapshot: MessagePack or JSON, compressed or not."""
@@ -162,9 +189,7 @@ class Model:
 
     def synchronize(self) -> None:
         """Returns when all work on the weights has ended, on whichever stream."""
-        if self._has_unordered_work:
-            get_device(self._field.device).synchronize()
-        self._field.stream.synchronize()  # which outlives a closed field, as the weights do
+        self._weights.synchronize()
 
     def __repr__(self) -> str:
         return repr(self._field).replace("Field", "Model", 1)
@@ -177,36 +202,27 @@ class Model:
             self.synchronize()
         return upload("x", x, self._field.device) if isinstance(x, np.ndarray) else x
 
-    def _start_averaging(self) -> None:
-        """Parts the two sets of weights, by moving one whose address nobody knows."""
-        if self._inference_params is not self._params:
-            return
-        if self._has_lent_params and self._has_lent_inference_params:
-            warnings.warn(
-                "model.inference_params moves, as it shared its memory with model.params and this "
-                "optimizer keeps an average. Arrays and pointers taken from it earlier now give "
-                "the training weights: take it again, or make the trainer first",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        copy = parameter_array(self._field)
-        self.synchronize()
-        copy.copy_from(self._params)
-        self.synchronize()
-        if self._has_lent_params:
-            self._inference_params = copy
-        else:
-            self._params = copy
-
 
 def load(path: FilePath, device: Any = None) -> Model:
     """The model in a file that `Model.save` or `Trainer.save` wrote, with its inference weights."""
-    return load_model(Model, path, device)
+    device = get_device(device)  # first, because a bad one is no fault of the file's
+    with open_checkpoint(path) as checkpoint:
+        return read_model(checkpoint, device)
 
 
-def parameter_array(field: Field) -> DeviceArray:
-    """Zeros, one for each parameter. The optimizer's kernels use some padding behind them."""
-    return DeviceArray.zeros(capacity(field.n_params), "float32", field.device)[: field.n_params]
+def model_contents(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The records and the tensors of its checkpoint, once the steps so far have ended."""
+    model.synchronize()
+    described = records.describe_model(model.field, model.seed, model.active_levels)
+    return described, {"params": Tensor.whole(model._weights.inference)}
+
+
+def read_model(checkpoint: Checkpoint, device: Device) -> Model:
+    arguments, active_levels = records.read_model_arguments(checkpoint)
+    model = Model(**arguments, device=device)
+    model.active_levels = active_levels
+    checkpoint.read_into("params", Tensor.whole(model._weights.training))
+    return model
 
 
 def _check_shape(name: str, array: NDArray[Any], shape: tuple[int, ...]) -> None:

@@ -6,18 +6,24 @@ from typing import Any
 
 import ngpnet.plan
 from ngpnet._runtime.array import DeviceArray
-from ngpnet._runtime.cpu import CpuTrainer
+from ngpnet._runtime.cpu import CpuTraining, CpuUpdate
 from ngpnet._runtime.device import get_device
+from ngpnet._runtime.optimizer import Optimizer
 from ngpnet._runtime.trainer import Loss, Stepper
-from ngpnet.checkpoints import FilePath, load_trainer, save_trainer
+from ngpnet.checkpoints import FilePath, open_checkpoint, records, write_checkpoint
 from ngpnet.config import parse_loss
 from ngpnet.config.keys import Keys
 from ngpnet.config.losses import check_loss_fits
-from ngpnet.model import Model, parameter_array
+from ngpnet.model import Model, model_contents, read_model
 from ngpnet.optimizers import Stage, parse_optimizer, plans
-from ngpnet.optimizers.memory import OptimizerMemory
+from ngpnet.optimizers.memory import Tensor
+from ngpnet.optimizers.placement import Placement
 from ngpnet.plan.program import Plan, Slot
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
+from ngpnet.weights import parameter_array
+
+# Whether a call updates, its `Terms`, and the slot and width of each array whose rows are drawn.
+StepVariant = tuple[bool, int, tuple[tuple[int, int], ...]]
 
 
 class Trainer:
@@ -54,15 +60,17 @@ class Trainer:
         check_loss_fits(loss_name, field.n_output_dims, on_gpu=device.is_gpu)
 
         self._model, self._loss_name = model, loss_name
-        self._learning_rate = root.learning_rate
-        self._memory = memory = OptimizerMemory(root, field.spec.layout, seed, field.device)
-        self._dparams = dparams = parameter_array(field)
+        self._optimizer = Optimizer(field.spec.layout, root, seed, device)
+        self._dparams = parameter_array(field)
         if root.averages:
-            model._start_averaging()
-        make_plan = partial(_make_plan, field.spec, device.limits, loss_name, root)
-        cpu = None if device.is_gpu else CpuTrainer(field, loss_name, memory.placement.root)
+            model._weights.start_averaging()
         self._stepper = Stepper(
-            model, dparams, root.averages, memory.state, memory.arrays, make_plan, cpu
+            field,
+            model._weights,
+            self._dparams,
+            self._optimizer,
+            partial(_make_plan, field.spec, loss_name, root),
+            partial(_make_cpu_program, field.spec, loss_name, root),
         )
 
     def step(
@@ -129,15 +137,31 @@ class Trainer:
 
     def save(self, path: FilePath) -> None:
         """Writes the model and all that training depends on, atomically. Waits for the steps."""
-        save_trainer(self, path)
+        described, tensors = model_contents(self._model)
+        described["trainer"] = {
+            "loss": {"otype": self._loss_name},
+            "optimizer": self._optimizer.root.config,
+            "learning_rate": self.learning_rate,
+        }
+        write_checkpoint(path, described, tensors | self._tensors())
 
     @classmethod
     def load(cls, path: FilePath, device: Any = None) -> "Trainer":
         """A trainer, with a model of its own, that continues where the saved one stopped."""
-        return load_trainer(cls, Model, path, device)
+        device = get_device(device)  # first, because a bad one is no fault of the file's
+        with open_checkpoint(path) as checkpoint:
+            record = records.read_trainer_record(checkpoint)
+            model = read_model(checkpoint, device)
+            records.check_optimizer(checkpoint, record["optimizer"], model.field.spec.layout)
+            trainer = cls(model, record["loss"], record["optimizer"])
+            trainer.learning_rate = record["learning_rate"]
+            for name, tensor in trainer._tensors().items():
+                checkpoint.read_into(name, tensor)
+        return trainer
 
     @property
     def model(self) -> Model:
+        """The one whose weights it trains."""
         return self._model
 
     @property
@@ -151,13 +175,12 @@ class Trainer:
 
         Setting it affects later updates, and later replays of captured ones.
         """
-        return self._learning_rate
+        return self._optimizer.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         rate = Keys({"learning_rate": rate}, "Trainer").number("learning_rate", None, 0)
-        self._stepper.set_learning_rate(rate)
-        self._learning_rate = rate
+        self._optimizer.learning_rate = rate
 
     @property
     def steps(self) -> int:
@@ -171,25 +194,32 @@ class Trainer:
 
     def _counter(self, name: str) -> int:
         self._model.synchronize()
-        return self._memory.counter(name)
+        return self._optimizer.memory.counter(name)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """What its checkpoint holds beyond a model's, whose `params` are the inference weights."""
+        tensors = self._optimizer.memory.tensors()
+        if self._optimizer.root.averages:
+            tensors["trainer.params"] = Tensor.whole(self._model._weights.training)
+        return tensors
 
 
 def _make_plan(
-    spec: FieldSpec,
-    limits: DeviceLimits,
-    loss: str,
-    optimizer: Stage,
-    has_gradient: bool,
-    has_update: bool,
-    terms: Terms,
-    drawn_widths: Mapping[Slot, int],
+    spec: FieldSpec, loss: str, optimizer: Stage, limits: DeviceLimits, variant: StepVariant
 ) -> Plan:
-    """The plan of `step`, or of one of its halves."""
-    if not has_gradient:
-        return plans.plan_apply_half(spec.layout, limits, optimizer)
-    if has_update:
-        plan = plans.plan_step(spec, limits, loss, optimizer, terms)
+    updates, terms, drawn = variant
+    if updates:
+        plan = plans.plan_step(spec, limits, loss, optimizer, Terms(terms))
     else:
-        gradient = ngpnet.plan.plan_objective_gradient(spec, limits, loss, terms)
+        gradient = ngpnet.plan.plan_objective_gradient(spec, limits, loss, Terms(terms))
         plan = plans.plan_gradient_half(gradient)
-    return plans.with_drawn_rows(plan, drawn_widths) if drawn_widths else plan
+    widths = {Slot(slot): width for slot, width in drawn}
+    return plans.with_drawn_rows(plan, widths) if widths else plan
+
+
+def _make_cpu_program(
+    spec: FieldSpec, loss: str, optimizer: Stage, variant: StepVariant
+) -> CpuTraining:
+    updates, terms, drawn = variant
+    update = CpuUpdate(spec.layout, Placement(optimizer, spec.layout).root) if updates else None
+    return CpuTraining(spec, loss, terms == Terms.ALL, dict(drawn), update)

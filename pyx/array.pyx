@@ -18,12 +18,14 @@ import numpy as np
 
 from ngpnet import dtypes
 from ngpnet._runtime.call import is_on_host
+from ngpnet.signatures import ConstructorSignature
 
 
 cdef enum:
     HOST_ALIGNMENT = 256  # as on a GPU
 
 
+@cython.internal
 @cython.no_gc_clear
 cdef class Allocation:
     """Shared by an array, its slices and its exports, and freed with the last of them."""
@@ -101,8 +103,10 @@ cdef class DeviceArray(View):
     """
 
     cdef object __weakref__
+    __signature__ = ConstructorSignature()
 
     def __init__(self, shape, dtype="float32", device=None, *, bint pooled=False):
+        """Allocates the memory, and leaves it as it is."""
         self.shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
         self.dtype_name = dtypes.dtype_name(dtype)
         nbytes = math.prod(self.shape) * dtypes.ITEM_BYTES[self.dtype_name]
@@ -125,7 +129,9 @@ cdef class DeviceArray(View):
     def zeros(shape, dtype="float32", device=None):
         """An array of zeros, ready for use on any stream."""
         cdef DeviceArray array = DeviceArray(shape, dtype, device)
-        array.place.zero(array.address, array.nbytes, array.stream)
+        with nogil:
+            status = array.place.fill_zeros(array.address, array.nbytes, array.stream)
+        array.place.check(status, "zeroing")
         array.place.synchronize_stream(array.stream)
         return array
 
@@ -136,10 +142,12 @@ cdef class DeviceArray(View):
 
     @property
     def ndim(self):
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self):
+        """The number of elements."""
         return math.prod(self.shape)
 
     def __len__(self):
@@ -249,6 +257,7 @@ cdef class DeviceArray(View):
         return capsule
 
 
+@cython.internal
 cdef class Export:
     """What a DLPack capsule points to. The consumer holds a reference until it calls a deleter."""
 
@@ -272,7 +281,7 @@ cdef class Export:
         self.versioned = DLManagedTensorVersioned(1, 0, <void*>self, delete_versioned, 0, tensor[0])
 
 
-def to_capsule(View array, bint versioned):
+cdef object to_capsule(View array, bint versioned):
     """A capsule that keeps the memory of `array`, a `DeviceArray`, even once that is closed."""
     cdef Export export = Export(array)
     Py_INCREF(export)

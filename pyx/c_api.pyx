@@ -4,23 +4,45 @@
 cimport cython
 from libc.stdint cimport INT32_MAX, int64_t
 from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
+from libcpp.string cimport string
+from libcpp.vector cimport vector
 from ngpnet_api cimport *
 
-from ngpnet._runtime.call cimport ROW_BITS, may_use
-from ngpnet._runtime.context cimport Context, Visit, enter, leave
+from ngpnet._runtime.call cimport ROW_BITS, ByteRange, ByteRanges, add_range, may_use
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.program cimport (
-    Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align, workspace_up_to,
-)
-from ngpnet._runtime.spans cimport Span, add_span
+from ngpnet._runtime.program cimport Program, aligned
+from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, Buffer, variant_of
+from ngpnet._runtime.slots cimport *
 
+from ngpnet.plan.program import Slot
+from ngpnet.variants import OPTIONAL, PASSES
+
+
+cdef extern from * nogil:
+    "static thread_local char error_text[256];"
+    char error_text[256]
+
+
+cdef enum:
+    LARGEST_ARGUMENTS = 4096  # in bytes; a greater size was never set by any version
+
+
+cdef struct Claims:
+    ByteRanges ranges
+    int status  # of the first buffer that was refused
+
+
+# The declarations of ngpnet/variants.py, in a form that needs no GIL.
+cdef vector[string] SLOT_NAMES = [slot.name.lower().encode() for slot in Slot]
+cdef vector[string] KIND_NAMES = map(str.encode, PASSES), OPTIONAL_NAMES = map(str.encode, OPTIONAL)
+cdef vector[vector[int]] PASS_SLOTS = PASSES.values()
+cdef int N_VARIANTS = len(PASSES) << len(OPTIONAL)
 cdef dict DTYPES = {
     "float16": NGPNET_FLOAT16, "bfloat16": NGPNET_BFLOAT16, "float32": NGPNET_FLOAT32,
 }
-cdef int[6] OPTIONAL = [SLOT_SAVED, SLOT_DDX, SLOT_DDPARAMS, SLOT_DX, SLOT_DPARAMS, SLOT_DDY]
-cdef (const char*)[3] KIND_NAMES = [b"forward", b"backward", b"double_backward"]
 
 # `release` may not touch a Python object. So a table whose address was given out stays here until
 # Python, when it next lends or abandons one, finds that it has no holder.
@@ -32,28 +54,37 @@ cdef set lent = set()
 cdef class CApi:
     """A field's table, and all that its functions need."""
 
-    def __cinit__(self, spec, Device place, CpuField cpu, size_t saved_per_tile):
-        self.place, self.cpu, self.saved_per_tile, self.programs = place, cpu, saved_per_tile, []
-        self.holders.store(1)  # the field
-        for kind in range(3):
-            self.prepared[kind].store(0)
+    def __init__(self, spec, FieldRunner runner):
+        """Its one holder is the field."""
+        self.runner, self.programs = runner, []
+        self.holders.store(1)
+        self.prepared_kinds.store(0)
+        self.prepared = <atomic[size_t]*>calloc(N_VARIANTS, sizeof(atomic[size_t]))
+        if not self.prepared:
+            raise MemoryError
         cdef NgpnetApi* table = &self.table
         table.version, table.size = NGPNET_API_VERSION, sizeof(NgpnetApi)
         table.field = <NgpnetField*><void*>self
         table.n_input_dims, table.n_params = spec.layout.n_input_dims, spec.layout.n_params
         table.n_output_dims = spec.layout.n_output_dims
         table.output_dtype, table.param_dtype = DTYPES[spec.output_dtype], DTYPES[spec.param_dtype]
-        table.device = place.ordinal if place.is_gpu else -1
+        table.device = runner.device.ordinal if runner.device.is_gpu else -1
         table.forward, table.backward, table.double_backward = forward, backward, double_backward
         table.saved_bytes, table.workspace_bytes = saved_bytes, workspace_bytes
         table.last_error, table.retain, table.release = last_error, retain, release
 
-    cdef int publish(self, PassKind kind, int variant, program) except -1:
-        """Allows calls of one variant. `program` is None where no kernel runs."""
-        if program is not None and not self.plans[<int>kind][variant]:
-            self.programs.append(program)
-            self.plans[<int>kind][variant] = &(<Program>program).plan
-        self.prepared[<int>kind].fetch_or(1ULL << variant)
+    def __dealloc__(self):
+        free(self.prepared)
+
+    cdef int publish(self, list variants, list programs) except -1:
+        """Allows calls of `variants`. `programs` are theirs, loaded, unless none has any work."""
+        cdef int variant
+        for variant, program in zip(variants, programs):
+            if not self.prepared[variant].load():
+                self.programs.append(program)
+                self.prepared[variant].store(<size_t><void*>program)
+        for variant in variants:
+            self.prepared_kinds.fetch_or(1ULL << (variant >> OPTIONAL_NAMES.size()))
         return 0
 
     cdef size_t lend(self) except 0:
@@ -73,19 +104,6 @@ cdef int free_unheld() except -1:
     return 0
 
 
-cdef int variant_of(const uint64_t* slots) noexcept nogil:
-    cdef int i, variant = 0
-    for i in range(6):
-        variant |= (slots[OPTIONAL[i]] != 0) << i
-    return variant
-
-
-cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* slots) noexcept nogil:
-    if kind == FORWARD:
-        return cpu.forward(slots)
-    return cpu.backward(slots) if kind == BACKWARD else cpu.double_backward(slots)
-
-
 # ---- The table's functions
 
 cdef int forward(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil:
@@ -103,12 +121,16 @@ cdef int double_backward(NgpnetField* field, const NgpnetArguments* arguments) n
 cdef int saved_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
     cdef int status = check_query(field, n, size)
     if not status:
-        size[0] = saved_size(<CApi><void*>field, n)
+        size[0] = (<CApi><void*>field).runner.saved_bytes(n)
     return status
 
 
 cdef int workspace_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
     return check_query(field, n, size) or largest_workspace(<CApi><void*>field, n, size)
+
+
+cdef const char* last_error() noexcept nogil:
+    return error_text
 
 
 cdef void retain(NgpnetField* field) noexcept nogil:
@@ -127,173 +149,112 @@ cdef int check_query(NgpnetField* field, int64_t n, size_t* size) noexcept nogil
     return null(b"field") if not field else null(b"bytes") if not size else check_rows(n)
 
 
-cdef size_t saved_size(CApi api, int64_t n) noexcept nogil:
-    return with_room_to_align(tiles_in(n) * api.saved_per_tile)
-
-
 cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
-    cdef const Plan* plan
     cdef size_t most = 0
-    cdef int kind, variant
-    cdef uint64_t prepared, any_prepared = 0
-    for kind in range(3):
-        prepared = api.prepared[kind].load()
-        any_prepared |= prepared
-        for variant in range(VARIANTS):
-            plan = api.plans[kind][variant] if prepared >> variant & 1 else NULL
-            if plan:
-                most = max(most, workspace_up_to(plan, n))
-    if not any_prepared:
+    if not api.prepared_kinds.load():
         return not_prepared(b"the field", 0)
+    for variant in range(N_VARIANTS):
+        program = <void*>api.prepared[variant].load()
+        if program:
+            most = max(most, (<Program>program).scratch_up_to(n))
     size[0] = most
     return NGPNET_OK
 
 
 # ---- Passes
 
-cdef int run(CApi api, PassKind kind, const NgpnetArguments* given) noexcept nogil:
+cdef int run(CApi api, int kind, const NgpnetArguments* given) noexcept nogil:
     cdef uint64_t slots[SLOT_COUNT]
     cdef Claims claims
     cdef int status = check_struct(given)
     if status:
         return status
-    cdef uint64_t prepared = api.prepared[<int>kind].load()
-    if not prepared:
-        return not_prepared(KIND_NAMES[<int>kind], 0)
-    read_slots(api, kind, given, slots, &claims)
+    if not api.prepared_kinds.load() >> kind & 1:
+        return not_prepared(KIND_NAMES[kind].c_str(), 0)
+    read_arguments(api, kind, given, slots, &claims)
     status = check_present(api, kind, given, slots) or claims.status
-    if status or not (slots[SLOT_Y] or slots[SLOT_DX] or slots[SLOT_DPARAMS] or slots[SLOT_DDY]):
+    if status or not api.runner.has_results(slots):
         return status
-    cdef bint has_tangents = slots[SLOT_DDX] or slots[SLOT_DDPARAMS]
-    if not (given.n and api.table.n_output_dims) or (kind == DOUBLE_BACKWARD and not has_tangents):
-        return write_zeros(api, given, slots)
-    cdef int variant = variant_of(slots)
-    if not prepared >> variant & 1:
-        return not_prepared(KIND_NAMES[<int>kind], variant)
-    if not api.place.is_gpu:
-        if run_on_cpu(api.cpu, kind, slots):
-            return fail(NGPNET_OUT_OF_MEMORY, b"no memory for %s", KIND_NAMES[<int>kind])
-        return NGPNET_OK
+    if not api.runner.has_work(kind, slots):
+        return from_status(api.runner.device, kind, api.runner.fill_zeros(slots, 1, given.stream))
+    cdef int variant = variant_of(kind, slots)
+    cdef void* program = <void*>api.prepared[variant].load()
+    if not program:
+        return not_prepared(KIND_NAMES[kind].c_str(), variant)
 
-    cdef const Plan* plan = api.plans[<int>kind][variant]
-    cdef size_t size = with_room_to_align(scratch_bytes(plan, given.n))
-    cdef Address scratch = claim(&claims, b"workspace", given.workspace, size, 1, True)
+    cdef size_t size = (<Program>program).scratch_bytes(given.n)
+    cdef Address scratch = claim(api, &claims, b"workspace", given.workspace, size, 1, True)
     if scratch:
         status = check_size(b"workspace", given.workspace_bytes, size) or claims.status
-    cdef const Context* context = &api.place.context
-    return status or from_driver(context, execute(context, plan, slots, scratch, given.stream))
+    return status or from_status(
+        api.runner.device, kind, (<Program>program).execute(slots, scratch, given.stream)
+    )
 
 
-cdef void read_slots(
-    CApi api, PassKind kind, const NgpnetArguments* given, uint64_t* slots, Claims* claims
+cdef void read_arguments(
+    CApi api, int kind, const NgpnetArguments* given, uint64_t* slots, Claims* claims
 ) noexcept nogil:
-    cdef size_t output = item_bytes(api.table.output_dtype)
-    cdef size_t param = item_bytes(api.table.param_dtype), n_params = api.table.n_params
-    cdef size_t n_in = given.n * api.table.n_input_dims, n_out = given.n * api.table.n_output_dims
+    cdef const void* starts[SLOT_COUNT]
+    cdef const Buffer* buffer
+    starts[SLOT_X], starts[SLOT_DX], starts[SLOT_DDX] = given.x, given.dx, given.ddx
+    starts[SLOT_Y], starts[SLOT_DY], starts[SLOT_DDY] = given.y, given.dy, given.ddy
+    starts[SLOT_PARAMS], starts[SLOT_DPARAMS] = given.params, given.dparams
+    starts[SLOT_DDPARAMS], starts[SLOT_SAVED] = given.ddparams, given.saved
+
     memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
-    claims.spans.count, claims.device, claims.status = 0, <void*>api.place, NGPNET_OK
+    claims.ranges.count, claims.status = 0, NGPNET_OK
     slots[SLOT_N], slots[SLOT_SEED] = given.n, given.seed
     slots[SLOT_ACCUMULATE] = given.accumulate != 0
     slots[SLOT_ACTIVE_LEVELS] = INT32_MAX
     if given.limit_levels:
         slots[SLOT_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
-    slots[SLOT_ROW_LIMIT] = claim(claims, b"row_limit", given.row_limit, 1, 4, False)
-    slots[SLOT_X] = claim(claims, b"x", given.x, n_in, 4, False)
-    slots[SLOT_PARAMS] = claim(claims, b"params", given.params, n_params, param, False)
-    cdef size_t size = saved_size(api, given.n)
-    slots[SLOT_SAVED] = aligned(claim(claims, b"saved", given.saved, size, 1, kind == FORWARD))
-    if kind == FORWARD:
-        slots[SLOT_Y] = claim(claims, b"y", given.y, n_out, output, True)
-        return
-    slots[SLOT_DY] = claim(claims, b"dy", given.dy, n_out, output, False)
-    slots[SLOT_DX] = claim(claims, b"dx", given.dx, n_in, 4, True)
-    slots[SLOT_DPARAMS] = claim(claims, b"dparams", given.dparams, n_params, 4, True)
-    if kind == DOUBLE_BACKWARD:
-        slots[SLOT_DDX] = claim(claims, b"ddx", given.ddx, n_in, 4, False)
-        slots[SLOT_DDPARAMS] = claim(claims, b"ddparams", given.ddparams, n_params, 4, False)
-        slots[SLOT_DDY] = claim(claims, b"ddy", given.ddy, n_out, output, True)
+    slots[SLOT_ROW_LIMIT] = claim(api, claims, b"row_limit", given.row_limit, 4, 4, False)
+    for slot in PASS_SLOTS[kind]:
+        name, start, buffer = SLOT_NAMES[slot].c_str(), starts[slot], &api.runner.buffers[slot]
+        if slot == SLOT_SAVED:
+            size = api.runner.saved_bytes(given.n)
+            slots[slot] = aligned(claim(api, claims, name, start, size, 1, kind == FORWARD))
+        else:
+            size = api.runner.buffer_bytes(slot, given.n)
+            slots[slot] = claim(api, claims, name, start, size, buffer.item_bytes, buffer.is_result)
 
+
+# ---- Checks. Each that returns an int gives NGPNET_OK, or another code after setting `last_error`.
 
 cdef int check_present(
-    CApi api, PassKind kind, const NgpnetArguments* given, const uint64_t* slots
+    CApi api, int kind, const NgpnetArguments* given, const uint64_t* slots
 ) noexcept nogil:
-    if given.n == 0:
-        return NGPNET_OK
-    if api.table.n_input_dims and not given.x:
-        return null(b"x")
-    if api.table.n_params and not given.params:
-        return null(b"params")
-    if api.table.n_output_dims and not given.dy and (slots[SLOT_DX] or slots[SLOT_DPARAMS]):
-        return null(b"dy")
+    cdef int missing = api.runner.missing_slot(slots)
+    if missing:
+        return null(SLOT_NAMES[missing].c_str())
     if not slots[SLOT_SAVED]:
         return NGPNET_OK
     if kind == FORWARD and not given.y:
         return invalid(b"%s is null, but is required to fill saved", b"y")
-    return check_size(b"saved", given.saved_bytes, saved_size(api, given.n))
+    return check_size(b"saved", given.saved_bytes, api.runner.saved_bytes(given.n))
 
-
-cdef int write_zeros(CApi api, const NgpnetArguments* given, const uint64_t* slots) noexcept nogil:
-    cdef size_t output = item_bytes(api.table.output_dtype)
-    cdef Address dparams = 0 if given.accumulate else slots[SLOT_DPARAMS]
-    return (
-        zero(api, slots[SLOT_DX], 4 * given.n * api.table.n_input_dims, given.stream)
-        or zero(api, dparams, 4 * api.table.n_params, given.stream)
-        or zero(api, slots[SLOT_DDY], output * given.n * api.table.n_output_dims, given.stream)
-    )
-
-
-cdef int zero(CApi api, Address address, size_t size, Handle stream) noexcept nogil:
-    cdef const Context* context = &api.place.context
-    cdef Visit visit
-    if not address:
-        return NGPNET_OK
-    if not api.place.is_gpu:
-        memset(<void*>address, 0, size)
-        return NGPNET_OK
-    cdef Status status = enter(context, &visit)
-    if not status:
-        status = leave(context, &visit, context.driver.fill(address, 0, size, stream))
-    return from_driver(context, status)
-
-
-cdef inline size_t item_bytes(int dtype) noexcept nogil:
-    return 4 if dtype == NGPNET_FLOAT32 else 2
-
-
-cdef extern from * nogil:
-    "static thread_local char error_text[256];"
-    char error_text[256]
-
-cdef enum:
-    LARGEST_ARGUMENTS = 4096  # in bytes; a greater size was never set by any version
-
-cdef (const char*)[6] OPTIONAL_NAMES = [b"saved", b"ddx", b"ddparams", b"dx", b"dparams", b"ddy"]
-
-
-cdef const char* last_error() noexcept nogil:
-    return error_text
-
-
-# ---- Checks
 
 cdef Address claim(
-    Claims* claims, const char* name, const void* start, size_t count, size_t item, bint written
+    CApi api, Claims* claims, const char* name, const void* start, size_t size, size_t alignment,
+    bint written,
 ) noexcept nogil:
     """The address of a buffer, or 0 if it is absent or empty. A fault goes to `claims.status`."""
-    cdef Address address = <Address>start if count else 0
-    cdef Span span = Span(address, address + count * item, written, name)
+    cdef Address address = <Address>start if size else 0
+    cdef ByteRange used = ByteRange(address, address + size, written, name)
     if address and not claims.status:
-        claims.status = check_span(claims, span, item)
+        claims.status = check_range(api.runner.device, &claims.ranges, used, alignment)
     return address
 
 
-cdef int check_span(Claims* claims, Span span, size_t alignment) noexcept nogil:
-    cdef const char* name = <const char*>span.name
-    if not may_use(<Device>claims.device, span.start, span.end - span.start):
+cdef int check_range(
+    Device device, ByteRanges* earlier, ByteRange used, size_t alignment
+) noexcept nogil:
+    cdef const char* name = <const char*>used.name
+    if not may_use(device, used.start, used.end - used.start):
         return invalid(b"%s points to memory that is not on the field's device", name)
-    if span.start % alignment:
+    if used.start % alignment:
         return invalid(b"%s is not aligned to its elements", name)
-    cdef const char* other = <const char*>add_span(&claims.spans, span)
+    cdef const char* other = <const char*>add_range(earlier, used)
     if not other:
         return NGPNET_OK
     snprintf(error_text, sizeof(error_text), b"%s overlaps %s, and one of them is written",
@@ -337,19 +298,21 @@ cdef int not_prepared(const char* what, int variant) noexcept nogil:
     cdef size_t room = sizeof(error_text)
     cdef int i, at = snprintf(error_text, room, b"%s", what)
     cdef const char* joint = b" with"
-    for i in range(6):
+    for i in range(<int>OPTIONAL_NAMES.size()):
         if variant >> i & 1:
-            at += snprintf(error_text + at, room - at, b"%s %s", joint, OPTIONAL_NAMES[i])
+            at += snprintf(error_text + at, room - at, b"%s %s", joint, OPTIONAL_NAMES[i].c_str())
             joint = b","
     snprintf(error_text + at, room - at, b" is not prepared: call field.prepare() in Python first")
     return NGPNET_NOT_PREPARED
 
 
-cdef int from_driver(const Context* context, Status status) noexcept nogil:
+cdef int from_status(Device device, int kind, Status status) noexcept nogil:
     cdef const char* name = NULL
     if not status:
         return NGPNET_OK
-    context.driver.error_name(status, &name)
+    if not device.is_gpu:
+        return fail(NGPNET_OUT_OF_MEMORY, b"no memory for %s", KIND_NAMES[kind].c_str())
+    device.context.driver.error_name(status, &name)
     snprintf(error_text, sizeof(error_text), b"the driver failed with error %d (%s)",
              status, name if name else <const char*>b"unknown")
     return NGPNET_OUT_OF_MEMORY if status == STATUS_OUT_OF_MEMORY else NGPNET_CUDA_ERROR

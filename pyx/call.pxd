@@ -2,7 +2,25 @@ from libc.stdint cimport int64_t, uint64_t
 
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport Address, Handle
-from ngpnet._runtime.spans cimport Spans
+
+
+cdef enum:
+    ROW_BITS = 40  # a call has at most 2^40 rows, so that no size in bytes overflows
+    NULL_PAGE_BYTES = 4096  # a lower address is some other number, in a pointer's place
+    FLAT = -1  # in place of a number of rows: the buffer has one axis
+    MOST_RANGES = 24
+
+
+# The memory that one call uses, as plain C data, so that Python's calls and the C table share it.
+cdef struct ByteRange:
+    Address start, end
+    bint written
+    const void* name  # in whichever form the caller's messages need
+
+
+cdef struct ByteRanges:
+    ByteRange at[MOST_RANGES]
+    int count
 
 
 cdef class View:
@@ -20,30 +38,21 @@ cdef class View:
     cdef int check_open(self, str name) except -1
 
 
-cdef View view_of(str name, object array, Device device, Handle stream, bint capturing, set checked)
-cpdef bint is_array(object value) except -1
-
-
-cdef enum:
-    ROW_BITS = 40  # a call has at most 2^40 rows, so that no size in bytes overflows
-    NULL_PAGE_BYTES = 4096  # a lower address is some other number, in a pointer's place
-    FLAT = -1  # in place of a number of rows: the buffer has one axis
-
-
 cdef class Call:
     cdef Device device
     cdef Handle raw_stream
     cdef object stream_owner
-    cdef Spans spans  # each named by a str, which outlives the call
-    cdef bint capturing  # known once there are `views`
+    cdef ByteRanges ranges  # each named by a str, which outlives the call
+    cdef bint capturing, knows_capturing
     cdef list views
     cdef list owners  # of our own arrays' memory, which another thread may close meanwhile
     cdef set waiters  # handles of the streams of `views`, which must wait for this call
     cdef list names  # holds those that came from Python
 
+    cdef bint is_captured(self) except -1
     cpdef View view(self, str name, object array)
     cdef Address matrix(
-        self, str name, object buffer, int64_t rows, int64_t columns, str dtype, bint written
+        self, str name, buffer, int64_t rows, int64_t columns, str dtype, size_t item, bint written
     ) except? 1
     cdef Address bytes(self, str name, object buffer, size_t size, bint written) except? 1
     cdef Address claim(
@@ -52,7 +61,9 @@ cdef class Call:
     cpdef finish(self)
 
 
+cpdef bint is_array(object value) except -1
 cdef Call begin_call(Device device, object stream)
 cpdef uint64_t integer_in(str name, object value, uint64_t least, uint64_t most) except? 1
 cdef int require(str name, Address address, bint needed) except -1
 cdef bint may_use(Device device, Address start, size_t size) noexcept nogil
+cdef const void* add_range(ByteRanges* ranges, ByteRange added) noexcept nogil

@@ -8,7 +8,6 @@ from libc.stdint cimport INT64_MAX, uintptr_t
 from ngpnet._runtime.context cimport Visit, leave
 from ngpnet._runtime.device cimport LEGACY_STREAM, get_device, stream_handle
 from ngpnet._runtime.dlpack cimport *
-from ngpnet._runtime.spans cimport MOST_SPANS, Span, add_span
 
 import math
 import os
@@ -42,6 +41,7 @@ cdef class View:
 
     @property
     def device(self):
+        """Its name: "cpu" or "cuda:N"."""
         return self.place.name
 
 
@@ -212,6 +212,7 @@ cdef class Call:
     """
 
     def __init__(self, device, stream=None):
+        """None is the device's shared stream."""
         self.device = get_device(device)
         self.raw_stream, self.stream_owner = stream_handle(self.device, stream), stream
 
@@ -235,31 +236,35 @@ cdef class Call:
     def __exit__(self, *exception):
         self.finish()
 
+    cdef bint is_captured(self) except -1:
+        """Asks the driver only once."""
+        if not self.knows_capturing:
+            self.capturing, self.knows_capturing = self.device.is_capturing(self.raw_stream), True
+        return self.capturing
+
     cpdef View view(self, str name, object array):
         """Waits for `array` and tells its shape and type. The result can stand in for it."""
         if self.views is None:
             self.views, self.owners, self.waiters = [], [], set()
-            self.capturing = self.device.is_capturing(self.raw_stream)
         if type(array) is View and array in self.views:
             return array
         if isinstance(array, View):
             self.owners.append((<View>array).owner)
         cdef View view = view_of(
-            name, array, self.device, self.raw_stream, self.capturing, self.waiters
+            name, array, self.device, self.raw_stream, self.is_captured(), self.waiters
         )
         self.views.append(view)
         self.waiters.add(<uintptr_t>view.stream)  # even an input's, or it may be overwritten early
         return view
 
     cdef Address matrix(
-        self, str name, object buffer, int64_t rows, int64_t columns, str dtype, bint written
+        self, str name, buffer, int64_t rows, int64_t columns, str dtype, size_t item, bint written
     ) except? 1:
-        """`read` or `write`, with a path for pointers that makes no Python object."""
-        cdef size_t item, count = columns if rows == FLAT else rows * columns
+        """`read` or `write`, with a fast path for pointers. `item` is the bytes of one `dtype`."""
+        cdef size_t count = columns if rows == FLAT else rows * columns
         if buffer is None:
             return 0
         if type(buffer) is int:
-            item = item_bytes[dtype]
             return claim_pointer(self, name, buffer, count * item, item, written)
         if rows == FLAT:
             return shaped(self, name, buffer, (columns,), dtype, written)
@@ -287,9 +292,9 @@ cdef class Call:
             return 0
         if start & (alignment - 1):
             raise ValueError(f"{name} at {start:#x} is not aligned to {alignment} bytes")
-        if self.spans.count == MOST_SPANS:
-            raise ValueError(f"a call takes at most {MOST_SPANS} buffers")
-        other = add_span(&self.spans, Span(start, start + size, written, <void*>name))
+        if self.ranges.count == MOST_RANGES:
+            raise ValueError(f"a call takes at most {MOST_RANGES} buffers")
+        other = add_range(&self.ranges, ByteRange(start, start + size, written, <void*>name))
         if other:
             raise ValueError(f"{name} overlaps {<str>other}, and one of them is written")
         return start
@@ -383,6 +388,21 @@ cdef bint may_use(Device device, Address start, size_t size) noexcept nogil:
     if not NULL_PAGE_BYTES <= start <= <Address>INT64_MAX:
         return False
     return not checks_pointers or device.holds(start, size)
+
+
+cdef const void* add_range(ByteRanges* ranges, ByteRange added) noexcept nogil:
+    """Null, or the name of an earlier range that overlaps it, where one of the two is written.
+
+    There must be room for one more.
+    """
+    cdef const ByteRange* other
+    for i in range(ranges.count):
+        other = &ranges.at[i]
+        if (added.written or other.written) and added.start < other.end and other.start < added.end:
+            return other.name
+    ranges.at[ranges.count] = added
+    ranges.count += 1
+    return NULL
 
 
 def check_pointers(bint wanted):

@@ -1,78 +1,71 @@
-"""The CPU back end: hands a `FieldSpec` to the C++ loops in cpu/."""
+"""The CPU's programs: each hands a description and a call's slots to the C++ loops in cpu/."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libcpp cimport bool
 from libcpp.vector cimport vector
 
-from ngpnet._runtime.driver cimport SLOT_COUNT, SLOT_N
+from ngpnet._runtime.device cimport get_device
+from ngpnet._runtime.driver cimport STATUS_OUT_OF_MEMORY, STATUS_SUCCESS, Address, Handle, Status
+from ngpnet._runtime.program cimport Program
+from ngpnet._runtime.slots cimport SLOT_N
 
 from threading import get_ident, main_thread
 
 import numpy as np
 
+from ngpnet.jit.declarations import enumerators
 from ngpnet.layout import parts
 from ngpnet.optimizers.state import capacity
 
-# The C++ enumerators, in their order.
-ACTIVATIONS = (
-    "None", "ReLU", "LeakyReLU", "SiLU", "Exponential", "Sine", "Sigmoid", "Tanh", "Squareplus",
-    "Softplus",
-)
-DTYPES = ("float16", "bfloat16", "float32")
-FORMULA_KINDS = ("Identity", "Frequency", "TriangleWave", "OneBlob", "SphericalHarmonics")
-HASHES = ("CoherentPrime", "Prime", "ReversedPrime", "BaseConvert", "Rng", "Spatial", "Periodic")
-INTERPOLATIONS = ("Nearest", "Linear", "Smoothstep", "Extrapolating")
-LOSSES = (
-    "L2", "RelativeL2", "RelativeL2Luminance", "L1", "RelativeL1", "MAPE", "SMAPE", "CrossEntropy",
-    "Variance",
-)
+ctypedef int (*Poll)() noexcept nogil  # see cpu/interruption.h; may be null
 
 
 cdef extern from "cpu/passes.h" namespace "ngpnet" nogil:
-    ctypedef int Activation
-    ctypedef int FormulaKind
-    ctypedef int Hash
-    ctypedef int Interpolation
-    ctypedef int Loss
+    enum class Activation: pass
+    enum class FormulaKind: pass
+    enum class Hash: pass
+    enum class Interpolation: pass
+    enum class Loss: pass
 
-    cdef cppclass Level:
+    struct Level:
         float scale
         uint32_t size, inverse, offset
         bint hashed
         uint32_t strides[7]
 
-    cdef cppclass Formula:
+    struct Formula:
         FormulaKind kind
         int first_input, n_inputs, column, width, count
         float scale, offset
 
 
 cdef extern from "cpu/passes.h" namespace "ngpnet::cpu" nogil:
-    ctypedef int Dtype
+    enum class Dtype:
+        Float16, BFloat16, Float32
 
-    cdef cppclass Grid:
+    struct Grid:
         int first_input, n_inputs, column, n_features
         vector[Level] levels
         Interpolation interpolation
         Hash hash
         bint stochastic, clamp
 
-    cdef cppclass Fill:
+    struct Fill:
         int column, width
         float value
 
-    cdef cppclass Reduction:
+    struct Reduction:
         bint product
         int column, width
         vector[int] operands
 
-    cdef cppclass Layer:
+    struct Layer:
         int n_in, n_out
         int64_t weight_offset, bias_offset
         Activation activation
         float activation_parameter
 
     cdef cppclass Description:
-        Description() except +
         int n_input_dims, n_output_dims, n_columns
         vector[Grid] grids
         vector[Formula] formulas
@@ -82,148 +75,39 @@ cdef extern from "cpu/passes.h" namespace "ngpnet::cpu" nogil:
         int64_t n_network_params
         Dtype output_dtype, param_dtype
 
-    bint forward(const Description&, const uint64_t* slots)
-    bint backward(const Description&, const uint64_t* slots)
-    bint double_backward(const Description&, const uint64_t* slots)
-    bint jacobian(const Description&, const uint64_t* slots)
-    bint gradient(const Description&, const uint64_t* slots, Loss, Poll)
-    bint objective_gradient(const Description&, const uint64_t* slots, Loss, Poll)
-
-
-cdef int position(tuple names, str name) except -1:
-    if name not in names:
-        raise ValueError(f"{name!r} is not one of {', '.join(names)}")
-    return names.index(name)
-
-
-cdef Level describe_level(source) except *:
-    cdef Level level
-    level.scale, level.size, level.offset = source.scale, source.size, source.offset
-    level.inverse = (2**32 - 1) // source.size
-    level.hashed = source.hashed
-    level.strides = [*source.strides] + [0] * (7 - len(source.strides))
-    return level
-
-
-cdef Grid describe_grid(source) except *:
-    cdef Grid grid
-    grid.first_input, grid.n_inputs = source.first_input, source.n_inputs
-    grid.column, grid.n_features = source.column, source.n_features
-    grid.interpolation = <Interpolation>position(INTERPOLATIONS, source.interpolation)
-    grid.hash = <Hash>position(HASHES, source.hash)
-    grid.stochastic, grid.clamp = source.stochastic, source.clamp
-    for level in source.levels:
-        grid.levels.push_back(describe_level(level))
-    return grid
-
-
-cdef Formula describe_formula(source) except *:
-    cdef Formula formula
-    formula.kind = <FormulaKind>position(FORMULA_KINDS, source.kind)
-    formula.first_input, formula.n_inputs = source.first_input, source.n_inputs
-    formula.column, formula.width, formula.count = source.column, source.width, source.count
-    formula.scale, formula.offset = source.scale, source.offset
-    return formula
-
-
-cdef Fill describe_fill(source) except *:
-    cdef Fill fill
-    fill.column, fill.width, fill.value = source.column, source.width, source.value
-    return fill
-
-
-cdef Reduction describe_reduction(source) except *:
-    cdef Reduction reduction
-    reduction.product, reduction.operands = source.product, source.operands
-    reduction.column, reduction.width = source.column, source.width
-    return reduction
-
-
-cdef Layer describe_layer(source) except *:
-    cdef Layer layer
-    layer.n_in, layer.n_out, layer.weight_offset = source.n_in, source.n_out, source.weight_offset
-    layer.bias_offset = -1 if source.bias_offset is None else source.bias_offset
-    layer.activation = <Activation>position(ACTIVATIONS, source.activation)
-    layer.activation_parameter = source.activation_parameter
-    return layer
-
-
-cdef int describe(Description* field, spec) except -1:
-    layout = spec.layout
-    field.n_input_dims, field.n_output_dims = layout.n_input_dims, layout.n_output_dims
-    field.n_columns, field.n_network_params = layout.encoding.n_columns, layout.n_network_params
-    field.output_dtype = <Dtype>position(DTYPES, spec.output_dtype)
-    field.param_dtype = <Dtype>position(DTYPES, spec.param_dtype)
-    for step in layout.encoding.steps:
-        if isinstance(step, parts.Grid):
-            field.grids.push_back(describe_grid(step))
-        elif isinstance(step, parts.Formula):
-            field.formulas.push_back(describe_formula(step))
-        elif isinstance(step, parts.Fill):
-            field.fills.push_back(describe_fill(step))
-        else:
-            field.reductions.push_back(describe_reduction(step))
-    for layer in layout.layers:
-        field.layers.push_back(describe_layer(layer))
-    if layout.layers:
-        field.layers.back().n_out = layout.n_output_dims
-    return 0
-
-
-cdef inline int status(bint finished) noexcept nogil:
-    return CPU_OK if finished else CPU_UNFINISHED
-
-
-cdef class CpuField:
-    """A field's passes on host memory, computed in float32."""
-
-    def __cinit__(self, spec):
-        self.description = new Description()
-        describe(<Description*>self.description, spec)
-
-    def __dealloc__(self):
-        cdef Description* description = <Description*>self.description
-        del description
-
-    cdef int forward(self, const uint64_t* slots) noexcept nogil:
-        return status(forward((<Description*>self.description)[0], slots))
-
-    cdef int backward(self, const uint64_t* slots) noexcept nogil:
-        return status(backward((<Description*>self.description)[0], slots))
-
-    cdef int double_backward(self, const uint64_t* slots) noexcept nogil:
-        return status(double_backward((<Description*>self.description)[0], slots))
-
-    cdef int gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil:
-        return status(gradient((<Description*>self.description)[0], slots, <Loss>loss, poll))
-
-    cdef int objective_gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil:
-        cdef Description* description = <Description*>self.description
-        return status(objective_gradient(description[0], slots, <Loss>loss, poll))
-
-    def jacobian(self, dict slots):
-        """Writes Y, and `[n, outputs, inputs]` to DX. `slots` is as for `Program.run`."""
-        cdef vector[uint64_t] values = [slots.get(slot, 0) for slot in range(SLOT_COUNT)]
-        with nogil:
-            finished = jacobian((<Description*>self.description)[0], values.data())
-        if not finished:
-            raise MemoryError("no memory for the scratch of a Jacobian")
-
-
-# The enumerators of `StageKind` in cpu/optimizer_stages.h.
-KINDS = (
-    "Adam", "SGD", "Novograd", "Shampoo", "Frozen",
-    "Average", "Batched", "Composite", "Ema", "ExponentialDecay", "Lookahead",
-)
+    bool forward(const Description&, const uint64_t* slots)
+    bool backward(const Description&, const uint64_t* slots)
+    bool double_backward(const Description&, const uint64_t* slots)
+    bool jacobian(const Description&, const uint64_t* slots)
+    bool gradient(const Description&, const uint64_t* slots, Loss, Poll)
+    bool objective_gradient(const Description&, const uint64_t* slots, Loss, Poll)
 
 
 cdef extern from "cpu/training.h" namespace "ngpnet::cpu" nogil:
+    cpdef enum class StageKind:
+        Adam, SGD, Novograd, Shampoo, Frozen
+        Average, Batched, Composite, Ema, ExponentialDecay, Lookahead
+
+    cdef cppclass OptimizerStage:
+        StageKind kind
+        int settings_offset, arrays_offset, n_nested, tree_size
+        bint averages, has_short_counts
+
     cdef cppclass ParameterCounts:
         int64_t n_params, n_network_params, capacity
 
     void draw_rows(const uint64_t* slots, const float* dataset, int64_t width, float* batch)
     void next_batch(const uint64_t* slots)
-    void update(const uint64_t* slots, ParameterCounts sizes, const void* stages)
+    void update(const uint64_t* slots, ParameterCounts sizes, const OptimizerStage* stages)
+
+
+cdef extern from "cpu/feconv.h" namespace "ngpnet" nogil:
+    cdef cppclass NodeGrid:
+        uint32_t sizes[3]
+
+    void apply_stencil "ngpnet::cpu::apply_stencil" [T](
+        NodeGrid, bint adjoint, int64_t n_rows, const uint64_t* addresses
+    )
 
 
 cdef extern from "Python.h":
@@ -231,26 +115,120 @@ cdef extern from "Python.h":
     int raise_pending "!!PyErr_Occurred" () except 1
 
 
-cdef int poll_signals() noexcept nogil:
-    with gil:
-        return run_signal_handlers()
+# ---- A field's description
+
+cdef dict DTYPES = {"float16": Dtype.Float16, "bfloat16": Dtype.BFloat16, "float32": Dtype.Float32}
 
 
-cdef class CpuTrainer:
-    def __init__(self, field, str loss, optimizer):
-        layout = field.spec.layout
-        self.field, self.loss = field.cpu, LOSSES.index(loss)
-        self.n_params, self.n_network_params = layout.n_params, layout.n_network_params
-        self.capacity = capacity(layout.n_params)
-        self.stages = np.array([describe_stage(node) for node in optimizer.walk()], np.int32).tobytes()
+cdef dict members(part, dict enums):
+    """Those of a dataclass, from which Cython fills a struct by name. `enums` has their types."""
+    numbers = {key: enumerators(enum).index(getattr(part, key)) for key, enum in enums.items()}
+    return vars(part) | numbers
 
-    cdef int gradient(self, uint64_t* slots, bint all_terms, dict drawn_widths) except -1:
-        """First replaces each array in `drawn_widths`, which is by slot, with its drawn rows."""
+
+cdef dict level_members(level):
+    return vars(level) | {
+        "inverse": (2**32 - 1) // level.size,
+        "strides": level.strides + (0,) * (7 - len(level.strides)),
+    }
+
+
+cdef int describe(Description* field, spec) except -1:
+    layout = spec.layout
+    field.n_input_dims, field.n_output_dims = layout.n_input_dims, layout.n_output_dims
+    field.n_columns, field.n_network_params = layout.encoding.n_columns, layout.n_network_params
+    field.output_dtype, field.param_dtype = DTYPES[spec.output_dtype], DTYPES[spec.param_dtype]
+    for step in layout.encoding.steps:
+        if isinstance(step, parts.Grid):
+            grid = members(step, {"interpolation": "Interpolation", "hash": "Hash"})
+            field.grids.push_back(grid | {"levels": map(level_members, step.levels)})
+        elif isinstance(step, parts.Formula):
+            field.formulas.push_back(members(step, {"kind": "FormulaKind"}))
+        elif isinstance(step, parts.Fill):
+            field.fills.push_back(vars(step))
+        else:
+            field.reductions.push_back(vars(step))
+    for layer in layout.layers:
+        bias = {"bias_offset": -1 if layer.bias_offset is None else layer.bias_offset}
+        field.layers.push_back(members(layer, {"activation": "Activation"}) | bias)
+    if layout.layers:
+        field.layers.back().n_out = layout.n_output_dims
+    return 0
+
+
+# ---- Programs. Each returns when its work is done.
+
+cdef class CpuPass(Program):
+    """A field's pass on host memory, computed in float32. It serves every variant."""
+
+    cdef Description field
+    cdef bool (*function)(const Description&, const uint64_t*) noexcept nogil
+
+    def __init__(self, spec, str name):
+        """`name` is one of `PASSES`, or "jacobian"."""
+        self.device, self.action = get_device("cpu"), name
+        describe(&self.field, spec)
+        if name == "forward":
+            self.function = forward
+        elif name == "backward":
+            self.function = backward
+        elif name == "double_backward":
+            self.function = double_backward
+        elif name == "jacobian":
+            self.function = jacobian
+        else:
+            raise ValueError(f"the CPU has no pass {name!r}")
+
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+        return STATUS_SUCCESS if self.function(self.field, slots) else STATUS_OUT_OF_MEMORY
+
+
+cdef class CpuUpdate(Program):
+    """An optimizer's step."""
+
+    cdef ParameterCounts sizes
+    cdef vector[OptimizerStage] stages
+
+    def __init__(self, layout, root):
+        """`root` is the `Node` of the optimizer's placement."""
+        cdef OptimizerStage made
+        self.device = get_device("cpu")
+        self.sizes.n_params, self.sizes.n_network_params = layout.n_params, layout.n_network_params
+        self.sizes.capacity = capacity(layout.n_params)
+        for node in root.walk():
+            made.kind = getattr(StageKind, node.stage.kind)
+            made.settings_offset, made.arrays_offset = node.settings_offset, node.arrays_offset
+            made.averages, made.has_short_counts = node.stage.averages, node.stage.types == ("u16",)
+            made.n_nested, made.tree_size = len(node.nested), len(list(node.walk()))
+            self.stages.push_back(made)
+
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+        update(slots, self.sizes, self.stages.data())
+        return STATUS_SUCCESS
+
+
+cdef class CpuTraining(Program):
+    """A loss and its gradient. Ctrl-C can stop it, so it has only `launch`."""
+
+    cdef Description field
+    cdef Loss loss
+    cdef bint all_terms
+    cdef dict drawn_widths
+    cdef CpuUpdate update
+
+    def __init__(self, spec, str loss, bint all_terms, dict drawn_widths, CpuUpdate update):
+        """`drawn_widths` is as for `with_drawn_rows`. `update` follows, unless it is None."""
+        self.device, self.action = get_device("cpu"), "a training step"
+        describe(&self.field, spec)
+        self.loss, self.all_terms = enumerators("Loss").index(loss), all_terms
+        self.drawn_widths, self.update = drawn_widths, update
+
+    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1:
         cdef int slot
         cdef int64_t width
         cdef uintptr_t batch
         batches = []
-        for slot, width in drawn_widths.items():
+        for slot, width in self.drawn_widths.items():
             batches.append(np.empty((slots[SLOT_N], width), np.float32))
             batch = batches[-1].ctypes.data
             with nogil:
@@ -261,75 +239,40 @@ cdef class CpuTrainer:
         if get_ident() == main_thread().ident:
             poll = poll_signals
         with nogil:
-            if all_terms:
-                failed = self.field.objective_gradient(slots, self.loss, poll)
+            if self.all_terms:
+                finished = objective_gradient(self.field, slots, self.loss, poll)
             else:
-                failed = self.field.gradient(slots, self.loss, poll)
-        if failed:
+                finished = gradient(self.field, slots, self.loss, poll)
+        if not finished:
             raise_pending()
-            raise MemoryError("no memory for the scratch of a training step")
+            self.device.check(STATUS_OUT_OF_MEMORY, self.action)
         next_batch(slots)
-        return 0
-
-    cdef void apply(self, const uint64_t* slots) noexcept:
-        cdef ParameterCounts sizes
-        sizes.n_params, sizes.n_network_params = self.n_params, self.n_network_params
-        sizes.capacity = self.capacity
-        cdef const char* stages = self.stages
-        with nogil:
-            update(slots, sizes, stages)
+        return 0 if self.update is None else self.update.launch(slots, workspace, stream)
 
 
-cdef tuple describe_stage(node):
-    """The members of `Stage` in cpu/optimizer_stages.h."""
-    stage = node.stage
-    return (
-        KINDS.index(stage.kind), node.settings_offset, node.arrays_offset,
-        stage.averages, stage.types == ("u16",), len(node.nested), len(list(node.walk())),
-    )
+cdef int poll_signals() noexcept nogil:
+    with gil:
+        return run_signal_handlers()
 
 
-cdef extern from "cpu/feconv.h" namespace "ngpnet" nogil:
-    cdef cppclass NodeGrid:
-        uint32_t sizes[3]
+cdef class CpuStencil(Program):
+    """feconv or its adjoint."""
 
+    cdef NodeGrid grid
+    cdef bint is_double, adjoint
+    cdef int buffer_slots[5]
 
-cdef extern from "cpu/feconv.h" namespace "ngpnet::cpu" nogil:
-    cdef cppclass Stencil[T]:
-        NodeGrid grid
-        int64_t n_items
-        const T* input
-        const int* types
-        const int* coordinates
-        const T* filters
-        T* output
-        void forward()
-        void adjoint()
+    def __init__(self, shape, str dtype, bint adjoint, buffer_slots):
+        """`buffer_slots` are those of the input, the three tables and the output."""
+        self.device, self.grid.sizes, self.buffer_slots = get_device("cpu"), shape, buffer_slots
+        self.is_double, self.adjoint = dtype == "float64", adjoint
 
-
-ctypedef fused Real:
-    float
-    double
-
-
-def apply_stencil(str dtype, bint adjoint, shape, int64_t n_items, tuple addresses):
-    """`addresses` are those of the input, the three tables and the output, all checked."""
-    if dtype == "float32":
-        run[float](NULL, adjoint, shape, n_items, addresses)
-    else:
-        run[double](NULL, adjoint, shape, n_items, addresses)
-
-
-cdef int run(Real* kind, bint adjoint, shape, int64_t n_items, tuple addresses) except -1:
-    cdef Stencil[Real] stencil
-    cdef uintptr_t source, types, coordinates, filters, result
-    source, types, coordinates, filters, result = addresses
-    stencil.grid.sizes, stencil.n_items = shape, n_items
-    stencil.input, stencil.filters, stencil.output = <Real*>source, <Real*>filters, <Real*>result
-    stencil.types, stencil.coordinates = <int*>types, <int*>coordinates
-    with nogil:
-        if adjoint:
-            stencil.adjoint()
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+        cdef uint64_t addresses[5]
+        for i in range(5):
+            addresses[i] = slots[self.buffer_slots[i]]
+        if self.is_double:
+            apply_stencil[double](self.grid, self.adjoint, slots[SLOT_N], addresses)
         else:
-            stencil.forward()
-    return 0
+            apply_stencil[float](self.grid, self.adjoint, slots[SLOT_N], addresses)
+        return STATUS_SUCCESS

@@ -24,7 +24,7 @@ cdef class Device:
     cdef int load(self, list kernels) except -1
     cdef int copy(self, Address to, Address source, size_t size, Handle stream) except -1
     cdef int download(self, Address to, Address source, size_t size) except -1
-    cdef int zero(self, Address address, size_t size, Handle stream) except -1
+    cdef Status fill_zeros(self, Address address, size_t size, Handle stream) noexcept nogil
     cdef bint holds(self, Address start, size_t size) noexcept nogil
 
     cdef bint is_capturing(self, Handle stream) except -1

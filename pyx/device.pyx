@@ -19,6 +19,7 @@ from threading import RLock
 from ngpnet.errors import CudaError
 from ngpnet.jit import gpu
 from ngpnet.jit.parallel import compile_all
+from ngpnet.signatures import ConstructorSignature
 
 cdef dict devices = {}  # by name; like its context, a device lasts as long as the process
 cdef object once = RLock()  # so that racing threads open a device, or load a kernel, only once
@@ -31,6 +32,7 @@ cdef class Device:
     """
 
     def __init__(self, uintptr_t table, limits, compile, *, int ordinal=0, name=None):
+        """Opens the device for the rest of the process."""
         self.name = name or f"emulated:{id(self):x}"
         self.is_gpu = table != 0
         self.ordinal = ordinal
@@ -60,6 +62,8 @@ cdef class Device:
         cdef const char* text = NULL
         if status == STATUS_SUCCESS:
             return 0
+        if not self.is_gpu:
+            raise MemoryError(f"no memory for the scratch of {doing}")
         if self.context.is_inherited:
             raise CudaError(f"{self.name} cannot be used: {gpu.FORK_ADVICE}", status)
         self.context.driver.error_name(status, &name)
@@ -107,17 +111,16 @@ cdef class Device:
         self.copy(to, source, size, self.context.stream)
         return block_on(self, self.context.stream)
 
-    cdef int zero(self, Address address, size_t size, Handle stream) except -1:
+    cdef Status fill_zeros(self, Address address, size_t size, Handle stream) noexcept nogil:
         cdef Visit visit
         if size == 0:
-            return 0
+            return STATUS_SUCCESS
         if not self.is_gpu:
             memset(<void*>address, 0, size)
-            return 0
-        self.enter(&visit)
-        with nogil:
-            status = self.context.driver.fill(address, 0, size, stream)
-        return self.leave(&visit, status, "zeroing")
+            return STATUS_SUCCESS
+        return enter(&self.context, &visit) or leave(
+            &self.context, &visit, self.context.driver.fill(address, 0, size, stream)
+        )
 
     cdef bint holds(self, Address start, size_t size) noexcept nogil:
         """Whether the first and the last of these bytes are memory of this device."""
@@ -311,7 +314,7 @@ def free_temporary_memory(device=None):
     get_device(device).trim()
 
 
-def disown_gpus():
+def _disown_gpus():
     """In a forked child, which has neither the parent's contexts nor its other threads."""
     global once
     once = RLock()
@@ -319,7 +322,7 @@ def disown_gpus():
         (<Device>device).context.is_inherited = True
 
 
-os.register_at_fork(after_in_child=disown_gpus)
+os.register_at_fork(after_in_child=_disown_gpus)
 Device(0, None, None, name="cpu")
 
 
@@ -335,7 +338,10 @@ cdef class Stream:
         Whether this stream and CUDA's default stream wait for each other.
     """
 
+    __signature__ = ConstructorSignature()
+
     def __init__(self, device=None, *, bint blocking=True):
+        """Creates a stream, which lasts as long as this object."""
         cdef Visit visit
         cdef unsigned flags = 0 if blocking else STREAM_NON_BLOCKING
         self.place = get_device(device)
@@ -363,6 +369,7 @@ cdef class Stream:
 
     @property
     def device(self):
+        """Its name: "cpu" or "cuda:N"."""
         return self.place.name
 
     def __cuda_stream__(self):

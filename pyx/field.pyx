@@ -1,28 +1,25 @@
-"""The network handle: checks a call's arguments, and hands it to a program or to the CPU."""
+"""The network handle: checks a call's arguments, and hands them to its runner."""
 
 cimport cython
 from libc.stdint cimport INT32_MAX, UINT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 
-from ngpnet._runtime.c_api cimport (
-    BACKWARD, DOUBLE_BACKWARD, FORWARD, VARIANTS, CApi, PassKind, run_on_cpu, variant_of,
-)
-from ngpnet._runtime.call cimport FLAT, ROW_BITS, Call, begin_call, integer_in, require
-from ngpnet._runtime.cpu cimport CpuField
-from ngpnet._runtime.device cimport Device, get_device
-from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.program cimport Program, aligned, execute, scratch_bytes, tiles_in, with_room_to_align
-from ngpnet._runtime.device cimport Stream, as_stream
+from ngpnet._runtime.c_api cimport CApi
+from ngpnet._runtime.call cimport ROW_BITS, Call, begin_call, integer_in, require
+from ngpnet._runtime.device cimport Device, Stream, as_stream, get_device
+from ngpnet._runtime.program cimport aligned
+from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, FieldRunner
+from ngpnet._runtime.slots cimport *
 
-import ngpnet.plan
 from ngpnet._runtime.array import DeviceArray
-from ngpnet._runtime.program import load_kernels, workspace_bytes
 from ngpnet.config import parse_field
 from ngpnet.device_functions import DeviceFunctions
-from ngpnet.dtypes import FLOAT_TYPES, ITEM_BYTES, dtype_name
+from ngpnet.dtypes import FLOAT_TYPES, dtype_name
 from ngpnet.layout import build_layout, initial_params, named_blocks
-from ngpnet.passes import PASS_NAMES, numbered_pass, numbers_of, select_passes
+from ngpnet.plan.program import Slot
 from ngpnet.plan.request import FieldSpec
+from ngpnet.signatures import ConstructorSignature
+from ngpnet.variants import select_variants
 
 
 @cython.no_gc_clear  # `__dealloc__` needs `api`
@@ -61,20 +58,19 @@ cdef class Field:
     cdef readonly str precision, output_dtype, param_dtype
     cdef readonly Stream stream
     cdef readonly object spec
-    cdef readonly CpuField cpu  # None on a GPU
+    cdef readonly FieldRunner _runner
     cdef object parsed
     cdef Device place
-    cdef size_t saved_per_tile
-    cdef dict plans  # by Pass
-    cdef dict programs  # by kind and variant
     cdef CApi api
     cdef bint is_open
     cdef object __weakref__
+    __signature__ = ConstructorSignature()
 
     def __init__(
         self, n_input_dims, n_output_dims=None, encoding=None, network=None, *, precision="float16",
         output_dtype="float32", param_dtype="float32", device=None, stream=None,
     ):
+        """Checks the configs. Nothing is compiled before the first call, or `prepare`."""
         self.precision = dtype_name(precision, "precision", FLOAT_TYPES)
         self.output_dtype = dtype_name(output_dtype, "output_dtype", FLOAT_TYPES)
         self.param_dtype = dtype_name(param_dtype, "param_dtype", FLOAT_TYPES)
@@ -85,12 +81,8 @@ cdef class Field:
         self.spec = FieldSpec(layout, self.precision, self.output_dtype, self.param_dtype)
         self.place = get_device(device)
         self.stream = as_stream(self.place, stream)
-        self.plans, self.programs = {}, {}
-        if self.place.is_gpu:
-            self.saved_per_tile = ngpnet.plan.saved_bytes_per_tile(self.spec)
-        else:
-            self.cpu = CpuField(self.spec)
-        self.api = CApi(self.spec, self.place, self.cpu, self.saved_per_tile)
+        self._runner = FieldRunner(self.place, self.spec)
+        self.api = CApi(self.spec, self._runner)
         self.is_open = True
 
     def __dealloc__(self):
@@ -106,13 +98,11 @@ cdef class Field:
         """Writes the field's values at `x` to `y`, and fills `saved`."""
         cdef uint64_t slots[SLOT_COUNT]
         call = self.begin(slots, FORWARD, n, x, params, saved, active_levels, seed, stream)
-        slots[SLOT_Y] = self.outputs(call, slots[SLOT_N], "y", y, True)
+        self._runner.read(call, slots, SLOT_Y, y)
         if slots[SLOT_SAVED] and not slots[SLOT_Y]:  # no plan fills `saved` alone
             y = DeviceArray((n, self.n_output_dims), self.output_dtype, self.place, pooled=True)
-            slots[SLOT_Y] = self.outputs(call, slots[SLOT_N], "y", y, True)
-        if slots[SLOT_Y]:
-            self.run(call, slots, FORWARD, workspace)
-        call.finish()
+            self._runner.read(call, slots, SLOT_Y, y)
+        self.run(call, slots, FORWARD, workspace)
 
     def backward(
         self, n, x, params, dy, *, dx=None, dparams=None, accumulate=False,
@@ -122,11 +112,7 @@ cdef class Field:
         cdef uint64_t slots[SLOT_COUNT]
         call = self.begin(slots, BACKWARD, n, x, params, saved, active_levels, seed, stream)
         self.gradients(call, slots, dy, dx, dparams, accumulate)
-        if not slots[SLOT_DY]:
-            self.write_zeros(call, slots)
-        elif slots[SLOT_DX] or slots[SLOT_DPARAMS]:
-            self.run(call, slots, BACKWARD, workspace)
-        call.finish()
+        self.run(call, slots, BACKWARD, workspace)
 
     def double_backward(
         self, n, x, params, dy, *, ddx=None, ddparams=None, dx=None, dparams=None, ddy=None,
@@ -139,18 +125,14 @@ cdef class Field:
         """
         cdef uint64_t slots[SLOT_COUNT]
         call = self.begin(slots, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed, stream)
-        slots[SLOT_DDX] = self.inputs(call, slots[SLOT_N], "ddx", ddx, False)
-        slots[SLOT_DDPARAMS] = self.weights(call, "ddparams", ddparams, "float32", False)
-        slots[SLOT_DDY] = self.outputs(call, slots[SLOT_N], "ddy", ddy, True)
+        self._runner.read(call, slots, SLOT_DDX, ddx)
+        self._runner.read(call, slots, SLOT_DDPARAMS, ddparams)
+        self._runner.read(call, slots, SLOT_DDY, ddy)
         self.gradients(call, slots, dy, dx, dparams, accumulate)
-        if not (slots[SLOT_DDX] or slots[SLOT_DDPARAMS]) or not self.has_outputs(slots):
-            self.write_zeros(call, slots)
-        elif slots[SLOT_DX] or slots[SLOT_DPARAMS] or slots[SLOT_DDY]:
-            self.run(call, slots, DOUBLE_BACKWARD, workspace)
-        call.finish()
+        self.run(call, slots, DOUBLE_BACKWARD, workspace)
 
     cdef Call begin(
-        self, uint64_t* slots, PassKind kind, n, x, params, saved, active_levels, seed, stream
+        self, uint64_t* slots, int kind, n, x, params, saved, active_levels, seed, stream
     ):
         """Reads the arguments that all passes share."""
         self._check_open()
@@ -159,79 +141,38 @@ cdef class Field:
         slots[SLOT_N] = row_count(n)
         slots[SLOT_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
         slots[SLOT_ACTIVE_LEVELS] = level_count(active_levels)
-        slots[SLOT_X] = self.inputs(call, slots[SLOT_N], "x", x, False)
-        slots[SLOT_PARAMS] = self.weights(call, "params", params, self.param_dtype, False)
-        require("x", slots[SLOT_X], slots[SLOT_N] != 0 and self.n_input_dims != 0)
-        require("params", slots[SLOT_PARAMS], slots[SLOT_N] != 0 and self.n_params != 0)
-        size = self.saved_size(slots[SLOT_N])
+        self._runner.read(call, slots, SLOT_X, x)
+        self._runner.read(call, slots, SLOT_PARAMS, params)
+        size = self._runner.saved_bytes(slots[SLOT_N])
         slots[SLOT_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
         return call
 
     cdef int gradients(self, Call call, uint64_t* slots, dy, dx, dparams, accumulate) except -1:
-        slots[SLOT_DY] = self.outputs(call, slots[SLOT_N], "dy", dy, False)
-        slots[SLOT_DX] = self.inputs(call, slots[SLOT_N], "dx", dx, True)
-        slots[SLOT_DPARAMS] = self.weights(call, "dparams", dparams, "float32", True)
+        self._runner.read(call, slots, SLOT_DY, dy)
+        self._runner.read(call, slots, SLOT_DX, dx)
+        self._runner.read(call, slots, SLOT_DPARAMS, dparams)
         slots[SLOT_ACCUMULATE] = bool(accumulate)
-        wanted = slots[SLOT_DX] != 0 or slots[SLOT_DPARAMS] != 0
-        return require("dy", slots[SLOT_DY], wanted and self.has_outputs(slots))
-
-    cdef Address inputs(self, Call call, int64_t n, str name, buffer, bint written) except? 1:
-        return call.matrix(name, buffer, n, self.n_input_dims, "float32", written)
-
-    cdef Address outputs(self, Call call, int64_t n, str name, buffer, bint written) except? 1:
-        return call.matrix(name, buffer, n, self.n_output_dims, self.output_dtype, written)
-
-    cdef Address weights(self, Call call, str name, buffer, str dtype, bint written) except? 1:
-        return call.matrix(name, buffer, FLAT, self.n_params, dtype, written)
-
-    cdef bint has_outputs(self, uint64_t* slots) noexcept:
-        return slots[SLOT_N] != 0 and self.n_output_dims != 0
-
-    cdef int write_zeros(self, Call call, uint64_t* slots) except -1:
-        cdef int64_t n = slots[SLOT_N]
-        if slots[SLOT_DX]:
-            self.place.zero(slots[SLOT_DX], 4 * n * self.n_input_dims, call.raw_stream)
-        if slots[SLOT_DPARAMS] and not slots[SLOT_ACCUMULATE]:
-            self.place.zero(slots[SLOT_DPARAMS], 4 * self.n_params, call.raw_stream)
-        if slots[SLOT_DDY]:
-            size = ITEM_BYTES[self.output_dtype] * n * self.n_output_dims
-            self.place.zero(slots[SLOT_DDY], size, call.raw_stream)
         return 0
 
-    cdef int run(self, Call call, uint64_t* slots, PassKind kind, workspace) except -1:
-        if self.cpu is not None:
-            call.bytes("workspace", workspace, 0, True)
-            with nogil:
-                status = run_on_cpu(self.cpu, kind, slots)
-            if status:
-                raise MemoryError(f"no memory for the scratch of {PASS_NAMES[kind]}")
-            return 0
-        cdef Program program = self.program(kind, variant_of(slots))
-        size = with_room_to_align(scratch_bytes(&program.plan, slots[SLOT_N]))
-        cdef Address scratch = call.bytes("workspace", workspace, size, True)
-        with nogil:
-            status = execute(&self.place.context, &program.plan, slots, scratch, call.raw_stream)
-        return self.place.check(status, "enqueuing kernels")
-
-    cdef Program program(self, PassKind kind, int variant):
-        key = <int>kind * VARIANTS + variant
-        program = self.programs.get(key)
-        if program is None:
-            plan = self.plan(numbered_pass(<int>kind, variant))
-            program = self.programs[key] = Program(plan, self.place)
-        return program
+    cdef int run(self, Call call, uint64_t* slots, int kind, workspace) except -1:
+        cdef int missing = self._runner.missing_slot(slots)
+        if missing:
+            require(Slot(missing).name.lower(), 0, True)
+        self._runner.run_pass(call, kind, slots, workspace, 1)
+        call.finish()
+        return 0
 
     # ---- Sizes and preparation
 
     def saved_bytes(self, n):
         """The size of `saved`, which `forward` fills so that later passes skip the gather."""
-        return self.saved_size(row_count(n))
+        return self._runner.saved_bytes(row_count(n))
 
     def workspace_bytes(self, n, passes=None):
         """The size of a `workspace` that serves up to `n` rows. `passes` is as for `prepare`."""
         rows = row_count(n)
-        plans = self.plans_for(self.requests(passes))
-        return max([0] + [workspace_bytes(plan, rows) for plan in plans])
+        variants = self.variants(passes)
+        return self._runner.workspace_bytes(variants, rows) if self.n_output_dims else 0
 
     def prepare(self, passes=None):
         """Compiles now instead of at first use, and lets `c_api` make these calls.
@@ -240,30 +181,11 @@ cdef class Field:
         or of `Pass` objects, which also say which optional buffers the call will have.
         """
         self._check_open()
-        requests = self.requests(passes)
-        plans = self.plans_for(requests)
-        if plans:
-            load_kernels(plans, self.place)
-        for kind, variant in map(numbers_of, requests):
-            self.api.publish(kind, variant, self.program(kind, variant) if plans else None)
+        variants = self.variants(passes)
+        self.api.publish(variants, self._runner.prepare(variants) if self.n_output_dims else [])
 
-    cdef size_t saved_size(self, int64_t n) noexcept:
-        return with_room_to_align(tiles_in(n) * self.saved_per_tile)
-
-    cdef list requests(self, passes):
-        return select_passes(passes, self.saved_per_tile != 0, self.n_params != 0)
-
-    cdef list plans_for(self, list requests):
-        if not self.place.is_gpu or not self.n_output_dims:
-            return []
-        return [self.plan(request) for request in requests]
-
-    cdef object plan(self, request):
-        plan = self.plans.get(request)
-        if plan is None:
-            plan = ngpnet.plan.plan_pass(self.spec, self.place.limits, request)
-            self.plans[request] = plan
-        return plan
+    cdef list variants(self, passes):
+        return select_variants(passes, self._runner.saved_per_tile != 0, self.n_params != 0)
 
     # ---- Other people's CUDA code
 
@@ -285,6 +207,7 @@ cdef class Field:
 
     @property
     def device(self):
+        """Its name: "cpu" or "cuda:N"."""
         return self.place.name
 
     @property
@@ -321,9 +244,7 @@ cdef class Field:
     def close(self):
         """Refuses further calls. Work that is already enqueued still ends."""
         self.is_open = False
-        # In place, since another thread may be in the middle of a lookup.
-        self.plans.clear()
-        self.programs.clear()
+        self._runner.forget()
 
     def __enter__(self):
         self._check_open()

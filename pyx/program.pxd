@@ -1,8 +1,6 @@
-# The C twins of the classes in ngpnet/plan/program.py, with the kernels loaded.
-
 from libc.stdint cimport int64_t, uint64_t
+from libcpp.vector cimport vector
 
-from ngpnet._runtime.context cimport Context
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport Address, Handle, Status
 
@@ -12,34 +10,46 @@ cdef enum:
     ALIGNMENT = 256  # of SCRATCH and SAVED
 
 
+# The classes of ngpnet/plan/program.py, as the executor reads them.
 cdef struct Argument:
     int slot
     int64_t offset, per_tile, per_row
 
 
-cdef struct Launch:
+cdef cppclass Launch:
     Handle function
     unsigned threads, shared_bytes
     int64_t fixed_blocks, blocks_per_group, group_rows, most_blocks
-    Argument* arguments
-    int n_arguments
+    vector[Argument] arguments
     bint last_chunk_only, starts_early
 
 
-cdef struct Schedule:
-    Launch* launches
-    int n_launches
+cdef cppclass Schedule:
+    vector[Launch] launches
     int64_t chunk_rows, scratch_fixed, scratch_per_tile
-
-
-cdef struct Plan:
-    Schedule small, large
-    int64_t small_rows  # -1 without a small schedule
 
 
 cdef class Program:
     cdef Device device
-    cdef Plan plan
+    cdef str action  # for errors
+    cdef tuple kernels
+
+    cdef int load(self) except -1
+    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil
+    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil
+    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1
+
+
+cdef class GpuProgram(Program):
+    cdef Schedule small, large
+    cdef int64_t small_rows  # -1 without a small schedule
+    cdef bint is_loaded
+
+    cdef const Schedule* schedule_for(self, int64_t n) noexcept nogil
+
+
+cdef int read_slots(dict values, uint64_t* slots) except -1
 
 
 cdef inline int64_t tiles_in(int64_t rows) noexcept nogil:
@@ -52,10 +62,3 @@ cdef inline size_t with_room_to_align(size_t size) noexcept nogil:
 
 cdef inline Address aligned(Address address) noexcept nogil:
     return (address + ALIGNMENT - 1) & ~<Address>(ALIGNMENT - 1)
-
-
-cdef size_t scratch_bytes(const Plan* plan, int64_t n) noexcept nogil
-cdef size_t workspace_up_to(const Plan* plan, int64_t n) noexcept nogil
-cdef Status execute(
-    const Context* context, const Plan* plan, uint64_t* slots, Address workspace, Handle stream
-) noexcept nogil

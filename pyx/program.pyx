@@ -1,14 +1,14 @@
 # cython: cdivision=True
-"""The executor: runs a plan's launches, chunk by chunk, with no Python and no waiting."""
+"""Programs, and the GPU's kind: a plan's launches, run chunk by chunk with no Python or waiting."""
 
+cimport cython
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from ngpnet._runtime.context cimport Visit, allocate_on, enter, free_on, leave
-from ngpnet._runtime.device cimport get_device
+from ngpnet._runtime.context cimport Context, Visit, allocate_on, enter, free_on, leave
+from ngpnet._runtime.device cimport get_device, stream_handle
 from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.device cimport stream_handle
+from ngpnet._runtime.slots cimport *
 
 import os
 
@@ -16,46 +16,115 @@ cdef enum:
     MOST_ARGUMENTS = 512  # a kernel's parameters fill at most 4 KiB
 
 
-cdef Status execute(
-    const Context* context, const Plan* plan, uint64_t* slots, Address workspace, Handle stream
-) noexcept nogil:
-    """Enqueues one call, filling in the executor's `slots`.
+cdef class Program:
+    """One variant of a pass, on one back end. Any number of threads may run it at once."""
 
-    `workspace` has `with_room_to_align(scratch_bytes)` bytes, or is 0 for scratch from the pool.
-    """
-    cdef Visit visit
-    cdef Address pooled = 0
-    cdef int64_t n = slots[SLOT_N]
-    cdef size_t size = scratch_bytes(plan, n)
-    cdef Status status = enter(context, &visit)
-    if status:
-        return status
-    if size and not workspace:
-        status = allocate_on(context, stream, with_room_to_align(size), &pooled, True)
+    def __cinit__(self, *arguments):
+        self.kernels = ()
+
+    cdef int load(self) except -1:
+        """Makes it ready for `execute`."""
+        return 0
+
+    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil:
+        """The workspace for exactly `n` rows, at any alignment."""
+        return 0
+
+    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil:
+        return 0
+
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+        """Runs one call. `workspace` has `scratch_bytes`, or is 0 for scratch from the pool."""
+        return STATUS_NOT_SUPPORTED
+
+    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1:
+        """`execute`, for a caller that holds the GIL and wants an exception."""
+        self.load()
+        with nogil:
+            status = self.execute(slots, workspace, stream)
+        return self.device.check(status, self.action)
+
+    def run(self, dict values, stream=None, Address workspace=0):
+        """`launch`, with the given value for each `Slot`, and 0 for the others."""
+        cdef uint64_t slots[SLOT_COUNT]
+        read_slots(values, slots)
+        self.launch(slots, workspace, stream_handle(self.device, stream))
+
+    def workspace_bytes(self, int64_t n):
+        """The workspace that serves every batch of up to `n` rows."""
+        return self.scratch_up_to(n)
+
+
+cdef int read_slots(dict values, uint64_t* slots) except -1:
+    cdef int slot
+    memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
+    for slot, value in values.items():
+        if not SLOT_N <= slot < SLOT_COUNT:
+            raise ValueError(f"slot {slot} is not the caller's to set")
+        slots[slot] = value
+    return 0
+
+
+@cython.final
+cdef class GpuProgram(Program):
+    """A `Plan`, for a device."""
+
+    def __init__(self, plan, device):
+        """Compiles nothing: its sizes are known without that."""
+        self.device, self.action, self.small_rows = get_device(device), "enqueuing kernels", -1
+        if plan.small is not None:
+            self.kernels, self.small_rows = translate(&self.small, plan.small), plan.small_rows
+        self.kernels += translate(&self.large, plan.large)
+
+    cdef int load(self) except -1:
+        """Threads that race here write the same values."""
+        cdef Launch* launch
+        cdef int i, n_small = self.small.launches.size()
+        if self.is_loaded:
+            return 0
+        if not self.device.is_gpu:
+            raise ValueError("plans run on a GPU, not on the CPU")
+        self.device.load(list(self.kernels))
+        is_allowed = os.getenv("NGPNET_EARLY_START") != "0"
+        cdef bint may_start_early = is_allowed and self.device.limits.architecture >= 90
+        for i, kernel in enumerate(self.kernels):
+            launch = &self.small.launches[i] if i < n_small else &self.large.launches[i - n_small]
+            launch.function = <Handle><uintptr_t>self.device.functions[kernel]
+            launch.starts_early = launch.starts_early and may_start_early
+        self.is_loaded = True
+        return 0
+
+    cdef const Schedule* schedule_for(self, int64_t n) noexcept nogil:
+        return &self.small if n <= self.small_rows else &self.large
+
+    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil:
+        cdef const Schedule* schedule = self.schedule_for(n)
+        cdef int64_t tiles = tiles_in(min(n, schedule.chunk_rows))
+        return with_room_to_align(schedule.scratch_fixed + schedule.scratch_per_tile * tiles)
+
+    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil:
+        """The last small batch may need more than a large one."""
+        return max(self.scratch_bytes(min(n, max(self.small_rows, 0))), self.scratch_bytes(n))
+
+    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+        """Only enqueues. It fills in the slots before `SLOT_N`."""
+        cdef const Context* context = &self.device.context
+        cdef Visit visit
+        cdef Address pooled = 0
+        cdef size_t size = self.scratch_bytes(slots[SLOT_N])
+        cdef Status status = enter(context, &visit)
         if status:
-            return leave(context, &visit, status)
-    slots[SLOT_SCRATCH] = aligned(pooled or workspace)
-    status = run_chunks(&context.driver, schedule_for(plan, n), slots, stream)
-    if pooled:
-        freed = free_on(context, stream, pooled)
-        status = status or freed
-    return leave(context, &visit, status)
-
-
-cdef size_t scratch_bytes(const Plan* plan, int64_t n) noexcept nogil:
-    cdef const Schedule* schedule = schedule_for(plan, n)
-    cdef int64_t tiles = tiles_in(min(n, schedule.chunk_rows))
-    return schedule.scratch_fixed + schedule.scratch_per_tile * tiles
-
-
-cdef size_t workspace_up_to(const Plan* plan, int64_t n) noexcept nogil:
-    """Serves every batch of up to `n` rows. The last small one may need more than a large one."""
-    cdef size_t most = max(scratch_bytes(plan, min(n, plan.small_rows)), scratch_bytes(plan, n))
-    return with_room_to_align(most)
-
-
-cdef inline const Schedule* schedule_for(const Plan* plan, int64_t n) noexcept nogil:
-    return &plan.small if n <= plan.small_rows else &plan.large
+            return status
+        if size and not workspace:
+            status = allocate_on(context, stream, size, &pooled, True)
+            if status:
+                return leave(context, &visit, status)
+        slots[SLOT_SCRATCH] = aligned(pooled or workspace)
+        status = run_chunks(&context.driver, self.schedule_for(slots[SLOT_N]), slots, stream)
+        if pooled:
+            freed = free_on(context, stream, pooled)
+            status = status or freed
+        return leave(context, &visit, status)
 
 
 cdef Status run_chunks(
@@ -67,7 +136,7 @@ cdef Status run_chunks(
         is_last = n - first_row <= schedule.chunk_rows
         slots[SLOT_FIRST_ROW] = first_row
         slots[SLOT_ROWS] = min(n - first_row, schedule.chunk_rows)
-        for i in range(schedule.n_launches):
+        for i in range(schedule.launches.size()):
             if is_last or not schedule.launches[i].last_chunk_only:
                 status = run_launch(driver, &schedule.launches[i], slots, stream)
                 if status:
@@ -89,7 +158,7 @@ cdef Status run_launch(
     cdef uint64_t words[MOST_ARGUMENTS]
     cdef void* parameter = words
     cdef const Argument* argument
-    for i in range(launch.n_arguments):
+    for i in range(launch.arguments.size()):
         argument = &launch.arguments[i]
         words[i] = slots[argument.slot]
         if words[i] or argument.slot < SLOT_N:
@@ -106,96 +175,22 @@ cdef Status run_launch(
     return driver.launch(&config, launch.function, &parameter, NULL)
 
 
-cdef class Program:
-    """A `Plan` whose kernels are compiled and loaded on a GPU. Any thread may run it."""
-
-    def __cinit__(self, plan, device):
-        self.device = get_device(device)
-        load_kernels([plan], self.device)
-        translate(&self.plan.large, plan.large, self.device)
-        self.plan.small_rows = -1
-        if plan.small is not None:
-            translate(&self.plan.small, plan.small, self.device)
-            self.plan.small_rows = plan.small_rows
-
-    def __dealloc__(self):
-        discard(&self.plan.small)
-        discard(&self.plan.large)
-
-    def run(self, dict slots, stream=None, Address workspace=0):
-        """Enqueues the plan with the given value for each `Slot`, and 0 for the others.
-
-        `workspace` is the address of `workspace_bytes(plan, n)` bytes, or 0 to use the pool.
-        """
-        cdef uint64_t values[SLOT_COUNT]
-        cdef Handle handle = stream_handle(self.device, stream)
-        cdef int slot
-        memset(values, 0, sizeof(values))
-        for slot, value in slots.items():
-            if not SLOT_N <= slot < SLOT_COUNT:
-                raise ValueError(f"slot {slot} is not the caller's to set")
-            values[slot] = value
-        with nogil:
-            status = execute(&self.device.context, &self.plan, values, workspace, handle)
-        self.device.check(status, "enqueuing kernels")
-
-
-def load_kernels(plans, Device device):
-    """Compiles all that `plans` need in one parallel batch."""
-    if not device.is_gpu:
-        raise ValueError("plans run on a GPU, not on the CPU")
-    schedules = [each for plan in plans for each in (plan.small, plan.large) if each is not None]
-    device.load([launch.kernel for schedule in schedules for launch in schedule.launches])
-
-
-def workspace_bytes(plan, int64_t n):
-    """The workspace that serves `plan` for every batch of up to `n` rows."""
-    cdef Plan sizes
-    translate_sizes(&sizes.small, plan.small or plan.large)
-    translate_sizes(&sizes.large, plan.large)
-    sizes.small_rows = plan.small_rows
-    return workspace_up_to(&sizes, n)
-
-
-cdef int translate_sizes(Schedule* to, schedule) except -1:
+cdef tuple translate(Schedule* to, schedule):
+    """Fills in all but the functions, and returns the kernel of each launch."""
+    cdef Launch* made
+    cdef size_t i
     if schedule.chunk_rows <= 0 or schedule.chunk_rows % TILE_ROWS:
         raise ValueError(f"a chunk of {schedule.chunk_rows} rows is no whole number of tiles")
     to.chunk_rows = schedule.chunk_rows
     to.scratch_fixed, to.scratch_per_tile = schedule.scratch_fixed, schedule.scratch_per_tile
-    return 0
-
-
-cdef int translate(Schedule* to, schedule, Device device) except -1:
-    cdef Launch* made
-    translate_sizes(to, schedule)
-    may_start_early = device.limits.architecture >= 90 and os.getenv("NGPNET_EARLY_START") != "0"
-    to.launches = <Launch*>zeroed(len(schedule.launches), sizeof(Launch))
-    for launch in schedule.launches:
+    to.launches.resize(len(schedule.launches))
+    for i, launch in enumerate(schedule.launches):
         if len(launch.arguments) > MOST_ARGUMENTS:
             raise ValueError(f"{launch.kernel.name} has more than {MOST_ARGUMENTS} arguments")
-        made = &to.launches[to.n_launches]
-        to.n_launches += 1
-        made.function = <Handle><uintptr_t>device.functions[launch.kernel]
+        made = &to.launches[i]
         made.threads, made.shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
         made.fixed_blocks, made.blocks_per_group = launch.blocks.fixed, launch.blocks.per_group
         made.group_rows, made.most_blocks = launch.blocks.group_rows, launch.blocks.most
-        made.last_chunk_only = launch.last_chunk_only
-        made.starts_early = launch.starts_early and may_start_early
-        made.n_arguments = len(launch.arguments)
-        made.arguments = <Argument*>zeroed(made.n_arguments, sizeof(Argument))
-        for i, each in enumerate(launch.arguments):
-            made.arguments[i] = Argument(each.slot, each.offset, each.per_tile, each.per_row)
-    return 0
-
-
-cdef void* zeroed(size_t count, size_t size) except NULL:
-    cdef void* memory = calloc(count or 1, size)
-    if not memory:
-        raise MemoryError
-    return memory
-
-
-cdef void discard(Schedule* schedule) noexcept:
-    for i in range(schedule.n_launches):
-        free(schedule.launches[i].arguments)
-    free(schedule.launches)
+        made.last_chunk_only, made.starts_early = launch.last_chunk_only, launch.starts_early
+        made.arguments = map(vars, launch.arguments)
+    return tuple([launch.kernel for launch in schedule.launches])

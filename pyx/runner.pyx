@@ -1,59 +1,196 @@
-"""The steps of an operator's call that need a device's C interface."""
+"""Runs a pass: chooses the back end, keeps the programs, and writes zeros where there is no work.
 
-from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memset
+A call is an array of `Slot` values. Its `kind` is a position in `PASSES` of ngpnet/variants.py.
+"""
 
-from ngpnet._runtime.c_api cimport PassKind, run_on_cpu
-from ngpnet._runtime.call cimport Call
-from ngpnet._runtime.cpu cimport CpuField
-from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.program cimport Program, execute
+cimport cython
 
-from ngpnet.passes import PASS_NAMES
+from ngpnet._runtime.call cimport FLAT
+from ngpnet._runtime.device cimport get_device
+from ngpnet._runtime.driver cimport Address
+from ngpnet._runtime.program cimport GpuProgram, read_slots, tiles_in, with_room_to_align
+from ngpnet._runtime.slots cimport *
+
+from functools import cache, partial
+
+import ngpnet.plan
+from ngpnet._runtime.cpu import CpuPass
+from ngpnet.dtypes import ITEM_BYTES
+from ngpnet.plan.program import Slot
+from ngpnet.variants import OPTIONAL, PASS_NAMES, PASSES, TANGENTS, field_buffers, pass_of
+
+FORWARD, BACKWARD = PASS_NAMES.index("forward"), PASS_NAMES.index("backward")
+DOUBLE_BACKWARD = PASS_NAMES.index("double_backward")
+cdef tuple NAMES = tuple([slot.name.lower() for slot in Slot])
+cdef vector[int] OPTIONAL_SLOTS = OPTIONAL.values()
+cdef vector[vector[int]] TANGENT_SLOTS = [set(TANGENTS) & set(each) for each in PASSES.values()]
 
 
-def claim_bytes(Call call, str name, buffer, size_t size):
-    """The address of scratch of any type and shape, or 0 if there is none."""
-    return call.bytes(name, buffer, size, True)
+cdef class Runner:
+    """The programs of one handle, each made at the first use of its variant, which is any key.
 
-
-def write_zeros(Call call, Address address, size_t size):
-    call.device.zero(address, size, call.raw_stream)
-
-
-def run_items(
-    Call call, runner, str name, int64_t n_items, dict first, dict strides, Address workspace
-):
-    """Runs a field's pass once for each item. `runner` is its `Program`, or a `CpuField`.
-
-    `first` has the first item's slots. From one item to the next, they grow by `strides`.
+    On a GPU `make_plan(limits, variant)` gives a `Plan`, and on the CPU `make_cpu_program(variant)`
+    a `Program`. `buffers` maps slots to `Buffer`s, and has at least the results.
     """
-    cdef uint64_t slots[SLOT_COUNT]
-    cdef uint64_t steps[SLOT_COUNT]
-    cdef int slot
-    memset(slots, 0, sizeof(slots))
-    memset(steps, 0, sizeof(steps))
-    for slot, value in first.items():
-        slots[slot], steps[slot] = value, strides.get(slot, 0)
-    for _ in range(n_items):
-        if isinstance(runner, Program):
-            enqueue(call, runner, slots, workspace)
-        else:
-            compute(runner, name, slots)
-        for slot in range(SLOT_COUNT):
-            slots[slot] += steps[slot]
+
+    def __init__(self, device, make_plan, make_cpu_program, dict buffers):
+        """Plans and compiles nothing."""
+        cdef int slot
+        self.device, self.programs, self.declared = get_device(device), {}, buffers
+        self.make_plan, self.make_cpu_program = make_plan, make_cpu_program
+        for slot, (width, dtype, per_row, is_result) in buffers.items():
+            self.buffers[slot] = Buffer(width, ITEM_BYTES[dtype], per_row, is_result, <void*>dtype)
+            if is_result:
+                self.results.push_back(slot)
+
+    cdef Program program(self, variant):
+        program = self.programs.get(variant)
+        if program is None:
+            if self.device.is_gpu:
+                program = GpuProgram(self.make_plan(self.device.limits, variant), self.device)
+            else:
+                program = self.make_cpu_program(variant)
+            self.programs[variant] = program
+        return program
+
+    def prepare(self, variants):
+        """The programs of `variants`, with their kernels compiled in one parallel batch."""
+        cdef Program program
+        programs = [self.program(variant) for variant in variants]
+        kernels = [kernel for program in programs for kernel in program.kernels]
+        if kernels:
+            self.device.load(kernels)
+        for program in programs:
+            program.load()
+        return programs
+
+    def workspace_bytes(self, variants, int64_t n):
+        """The size that serves all of `variants` for up to `n` rows."""
+        return max([0] + [self.program(variant).workspace_bytes(n) for variant in variants])
+
+    def forget(self):
+        """Drops the programs, in place, since another thread may be in the middle of a lookup."""
+        self.programs.clear()
+
+    # ---- Running
+
+    def run_variant(self, Call call, variant, dict values, workspace=None):
+        """Enqueues a call with these slots, unless it has no result."""
+        cdef uint64_t slots[SLOT_COUNT]
+        read_slots(values, slots)
+        self.run(call, variant, slots, workspace, 1)
+
+    cdef int run(self, Call call, variant, uint64_t* slots, workspace, int64_t n_items) except -1:
+        """Each buffer holds `n_items` calls' worth, one after another."""
+        cdef int slot
+        if not self.has_results(slots):
+            return 0
+        cdef Program program = self.program(variant)
+        cdef size_t size = program.scratch_bytes(slots[SLOT_N])
+        cdef Address scratch = call.bytes("workspace", workspace, size, True)
+        program.launch(slots, scratch, call.raw_stream)
+        for _ in range(n_items - 1):
+            for slot in range(SLOT_COUNT):
+                if slots[slot]:
+                    slots[slot] += self.buffer_bytes(slot, slots[SLOT_N])
+            program.launch(slots, scratch, call.raw_stream)
+        return 0
+
+    # ---- Buffers
+
+    cdef int read(self, Call call, uint64_t* slots, int slot, buffer) except -1:
+        """Checks a caller's array or pointer against its declaration, and puts it in its slot."""
+        cdef const Buffer* to = &self.buffers[slot]
+        cdef int64_t rows = <int64_t>slots[SLOT_N] if to.per_row else <int64_t>FLAT
+        slots[slot] = call.matrix(
+            NAMES[slot], buffer, rows, to.width, <str>to.dtype, to.item_bytes, to.is_result
+        )
+        return 0
+
+    cdef size_t buffer_bytes(self, int slot, int64_t n) noexcept nogil:
+        cdef const Buffer* declared = &self.buffers[slot]
+        return declared.item_bytes * declared.width * (n if declared.per_row else 1)
+
+    cdef bint has_results(self, const uint64_t* slots) noexcept nogil:
+        for slot in self.results:
+            if slots[slot]:
+                return True
+        return False
+
+    cdef Status fill_zeros(self, uint64_t* slots, int64_t n_items, Handle stream) noexcept nogil:
+        """A call without work overwrites its results with zeros, but adds nothing to `dparams`."""
+        cdef Status status = 0
+        cdef int slot
+        for slot in self.results:
+            if slots[slot] and not (slot == SLOT_DPARAMS and slots[SLOT_ACCUMULATE]):
+                size = n_items * self.buffer_bytes(slot, slots[SLOT_N])
+                status = status or self.device.fill_zeros(slots[slot], size, stream)
+        return status
+
+    cdef int write_zeros(self, Call call, uint64_t* slots, int64_t n_items) except -1:
+        with nogil:
+            status = self.fill_zeros(slots, n_items, call.raw_stream)
+        return self.device.check(status, "zeroing")
 
 
-cdef int enqueue(Call call, Program program, uint64_t* slots, Address workspace) except -1:
-    with nogil:
-        status = execute(&program.device.context, &program.plan, slots, workspace, call.raw_stream)
-    return program.device.check(status, "enqueuing kernels")
+@cython.final
+cdef class FieldRunner(Runner):
+    """For the passes of a field. Its variants are the numbers of ngpnet/variants.py."""
+
+    def __init__(self, device, spec):
+        """`spec` is a `FieldSpec`."""
+        cpu_pass = cache(partial(CpuPass, spec))  # which serves all variants of its name
+        super().__init__(
+            device,
+            lambda limits, variant: ngpnet.plan.plan_pass(spec, limits, pass_of(variant)),
+            lambda variant: cpu_pass(pass_of(variant).name),
+            field_buffers(spec),
+        )
+        if self.device.is_gpu:
+            self.saved_per_tile = ngpnet.plan.saved_bytes_per_tile(spec)
+
+    cdef size_t saved_bytes(self, int64_t n) noexcept nogil:
+        return with_room_to_align(tiles_in(n) * self.saved_per_tile)
+
+    cdef int missing_slot(self, const uint64_t* slots) noexcept nogil:
+        """The slot of an input that the call needs but lacks, or else 0."""
+        if slots[SLOT_N] == 0:
+            return 0
+        if self.buffers[SLOT_X].width and not slots[SLOT_X]:
+            return SLOT_X
+        if self.buffers[SLOT_PARAMS].width and not slots[SLOT_PARAMS]:
+            return SLOT_PARAMS
+        cdef bint needs_dy = slots[SLOT_DX] != 0 or slots[SLOT_DPARAMS] != 0
+        if needs_dy and self.buffers[SLOT_DY].width and not slots[SLOT_DY]:
+            return SLOT_DY
+        return 0
+
+    cdef bint has_work(self, int kind, const uint64_t* slots) noexcept nogil:
+        if slots[SLOT_N] == 0 or self.buffers[SLOT_Y].width == 0:
+            return False
+        for slot in TANGENT_SLOTS[kind]:
+            if slots[slot]:
+                return True
+        return TANGENT_SLOTS[kind].empty()
+
+    cdef int run_pass(
+        self, Call call, int kind, uint64_t* slots, workspace, int64_t n_items
+    ) except -1:
+        if not self.has_work(kind, slots):
+            return self.write_zeros(call, slots, n_items)
+        return self.run(call, variant_of(kind, slots), slots, workspace, n_items)
+
+    def run_items(self, Call call, str name, dict values, workspace, int64_t n_items):
+        """Runs the pass of that name on each of `n_items` fields, with the first one's slots."""
+        cdef uint64_t slots[SLOT_COUNT]
+        read_slots(values, slots)
+        self.run_pass(call, PASS_NAMES.index(name), slots, workspace, n_items)
 
 
-cdef int compute(CpuField cpu, str name, const uint64_t* slots) except -1:
-    cdef PassKind kind = PASS_NAMES.index(name)
-    with nogil:
-        status = run_on_cpu(cpu, kind, slots)
-    if status:
-        raise MemoryError(f"no memory for the scratch of {name}")
-    return 0
+cdef int variant_of(int kind, const uint64_t* slots) noexcept nogil:
+    cdef size_t i
+    cdef int variant = kind << OPTIONAL_SLOTS.size()
+    for i in range(OPTIONAL_SLOTS.size()):
+        if slots[OPTIONAL_SLOTS[i]]:
+            variant |= 1 << i
+    return variant

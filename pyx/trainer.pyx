@@ -1,16 +1,16 @@
-"""The part of a trainer that runs on every step: orders it among streams, and enqueues it."""
+"""The part of a trainer that runs on every step: reads the batch, enqueues, and gives a loss."""
 
 cimport cython
 from libc.stdint cimport INT32_MAX, int64_t, uint64_t
-from libc.string cimport memcpy
+from libcpp.vector cimport vector
 
 from ngpnet._runtime.call cimport ROW_BITS, Call, View, begin_call, integer_in, is_array, require
-from ngpnet._runtime.cpu cimport CpuTrainer
-from ngpnet._runtime.device cimport Device, Stream, get_device
-from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.program cimport (
-    Program, execute, scratch_bytes, with_room_to_align, workspace_up_to,
-)
+from ngpnet._runtime.device cimport Device
+from ngpnet._runtime.driver cimport Address
+from ngpnet._runtime.optimizer cimport Optimizer
+from ngpnet._runtime.program cimport Program
+from ngpnet._runtime.runner cimport Runner
+from ngpnet._runtime.slots cimport *
 
 import math
 
@@ -18,195 +18,16 @@ import numpy as np
 
 from ngpnet._runtime.array import DeviceArray
 from ngpnet.batches import batch_rows, upload
-from ngpnet.optimizers.state import LEARNING_RATE_OFFSET
 from ngpnet.plan.program import Slot
 from ngpnet.plan.request import Terms
+from ngpnet.signatures import ConstructorSignature
 from ngpnet.terms import LossTerms, split_weights
+from ngpnet.variants import Buffer
 
-cdef dict NOTHING_DRAWN = {}
 
-
-cdef class Stepper:
-    """Runs a trainer's calls on its buffers.
-
-    `make_plan(has_gradient, has_update, terms, drawn_widths)` gives a call's plan on a GPU, and
-    `cpu` is the `CpuTrainer` otherwise.
-    """
-
-    cdef Device device
-    cdef object model, check_open, make_plan
-    cdef CpuTrainer cpu
-    cdef View params, dparams, state, arrays
-    cdef bint averages
-    cdef int64_t n_input_dims, n_output_dims
-    cdef uint64_t constant_slots[SLOT_COUNT]
-    cdef dict programs  # by variant
-    cdef LossCells losses
-    cdef View workspace
-    cdef list captured_workspaces  # graphs hold their addresses
-    cdef bint was_captured
-    cdef float rate
-    cdef bint rate_is_stale  # on the device
-
-    def __init__(
-        self, model, View dparams, bint averages, View state, View arrays, make_plan, CpuTrainer cpu
-    ):
-        field = model.field
-        self.check_open = field._check_open
-        self.device, self.model = get_device(field.device), model
-        self.make_plan, self.cpu = make_plan, cpu
-        self.n_input_dims, self.n_output_dims = field.n_input_dims, field.n_output_dims
-        self.params, self.dparams, self.averages = model.params, dparams, averages
-        self.state, self.arrays = state, arrays
-        self.constant_slots[SLOT_PARAMS] = self.params.address
-        self.constant_slots[SLOT_DPARAMS] = dparams.address
-        self.constant_slots[SLOT_STATE] = state.address
-        self.constant_slots[SLOT_OPTIMIZER] = arrays.address
-        self.programs, self.captured_workspaces = {}, []
-        self.losses = LossCells(self.device)
-
-    def run_batch(
-        self, bint updates, x, target, pdf, tuple options, n, batch_size, active_levels, stream
-    ):
-        """`Trainer.step`, or without `updates` `Trainer.gradient`.
-
-        `options` holds `target_gradient` and the three weights.
-        """
-        cdef uint64_t slots[SLOT_COUNT]
-        cdef Call call = self.begin(slots, stream)
-        cdef bint capturing = self.device.is_capturing(call.raw_stream)
-        slots[SLOT_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
-        batch = begin_batch(call, slots, self.n_input_dims, self.n_output_dims, capturing)
-        batch.read(x, target, pdf, options, n, batch_size)
-        cdef bint is_ordered = self.claim_weights(call, slots, capturing, call.views is not None)
-
-        cdef Loss loss = self.losses.take()
-        loss.n_terms = MOST_TERMS if batch.terms == ALL else 1
-        loss.is_captured, loss.is_unordered = capturing, not is_ordered
-        slots[SLOT_LOSS] = loss.address
-        if slots[SLOT_N] == 0:
-            self.device.zero(loss.address, 4 * loss.n_terms, call.raw_stream)
-            self.device.zero(self.dparams.address, self.dparams.nbytes, call.raw_stream)
-        else:
-            drawn_widths = batch.drawn_widths or NOTHING_DRAWN
-            self.run(call, slots, True, updates, batch.terms, drawn_widths, capturing)
-        call.finish()
-        return loss
-
-    def apply(self, stream):
-        cdef uint64_t slots[SLOT_COUNT]
-        cdef Call call = self.begin(slots, stream)
-        cdef bint capturing = self.device.is_capturing(call.raw_stream)
-        self.claim_weights(call, slots, capturing, True)
-        self.run(call, slots, False, True, VALUE, NOTHING_DRAWN, capturing)
-        call.finish()
-
-    def set_learning_rate(self, float rate):
-        """The next update writes it, in its own stream's order. A replay would not, so once there
-        is a graph it is written now.
-        """
-        self.rate, self.rate_is_stale = rate, True
-        if self.was_captured:
-            self.device.synchronize()
-            self.write_rate_now()
-
-    # ---- Buffers
-
-    cdef Call begin(self, uint64_t* slots, stream):
-        self.check_open()
-        memcpy(slots, self.constant_slots, sizeof(self.constant_slots))
-        slots[SLOT_INFERENCE_PARAMS] = (<View>self.model._inference_params).address
-        return begin_call(self.device, stream)
-
-    cdef bint claim_weights(
-        self, Call call, uint64_t* slots, bint capturing, bint has_arrays
-    ) except -1:
-        """Whether the shared stream, on which the host reads results, will wait for this call.
-
-        A call with arrays treats the weights as one more. A call with only pointers pays for no
-        events; the model is told instead.
-        """
-        cdef size_t size = self.params.nbytes
-        call.claim("params", slots[SLOT_PARAMS], size, 4, True)
-        call.claim("dparams", slots[SLOT_DPARAMS], size, 4, True)
-        if slots[SLOT_INFERENCE_PARAMS] != slots[SLOT_PARAMS]:
-            call.claim("inference_params", slots[SLOT_INFERENCE_PARAMS], size, 4, True)
-        if has_arrays:
-            call.view("params", self.params)
-        self.was_captured |= capturing
-        if not capturing and (has_arrays or call.raw_stream == self.device.context.stream):
-            return True
-        self.model._has_unordered_work = True
-        return False
-
-    # ---- Launching
-
-    cdef int run(
-        self, Call call, uint64_t* slots, bint has_gradient, bint has_update, int terms,
-        dict drawn_widths, bint capturing,
-    ) except -1:
-        if has_update and self.rate_is_stale:
-            if capturing:  # or else every replay would set the rate back
-                self.write_rate_now()
-            else:
-                self.write_rate(call.raw_stream)
-        if self.cpu is not None:
-            if has_gradient:
-                self.cpu.gradient(slots, terms == ALL, drawn_widths)
-            if has_update:
-                self.cpu.apply(slots)
-        else:
-            self.enqueue(call, slots, has_gradient, has_update, terms, drawn_widths)
-        if has_update and not self.averages:
-            self.replace_average(slots[SLOT_INFERENCE_PARAMS], call.raw_stream)
-        return 0
-
-    cdef int replace_average(self, Address inference, Handle stream) except -1:
-        """If another trainer has left one, calls would go on using it and miss this update."""
-        if inference != self.params.address:
-            self.device.copy(inference, self.params.address, self.params.nbytes, stream)
-        return 0
-
-    cdef int enqueue(
-        self, Call call, uint64_t* slots, bint has_gradient, bint has_update, int terms,
-        dict drawn_widths,
-    ) except -1:
-        variant = has_gradient, has_update, terms, *drawn_widths
-        cdef Program program = self.programs.get(variant)
-        if program is None:
-            widths = {Slot(slot): width for slot, width in drawn_widths.items()}
-            plan = self.make_plan(has_gradient, has_update, Terms(terms), widths)
-            program = self.programs[variant] = Program(plan, self.device)
-        cdef View workspace = self.workspace_for(program, slots[SLOT_N])
-        with nogil:
-            status = execute(
-                &self.device.context, &program.plan, slots, workspace.address, call.raw_stream
-            )
-        return self.device.check(status, "enqueuing kernels")
-
-    cdef View workspace_for(self, Program program, uint64_t n):
-        """Scratch of our own spares each step two calls to the pool, and each graph two nodes."""
-        cdef size_t size = with_room_to_align(scratch_bytes(&program.plan, n))
-        cdef size_t held = 0 if self.workspace is None else self.workspace.nbytes
-        if self.workspace is None or size > held:
-            if self.was_captured:
-                self.captured_workspaces.append(self.workspace)
-            self.workspace = None  # freed first, which waits for the steps that use it
-            # Growing by quarters makes this rare, but no batch needs more than a whole chunk's.
-            size = max(size, min(held + held // 4, workspace_up_to(&program.plan, INT32_MAX)))
-            self.workspace = DeviceArray(size, "uint8", self.device)
-        return self.workspace
-
-    cdef int write_rate(self, Handle stream) except -1:
-        """The driver has read pageable memory by the time that it returns."""
-        self.device.copy(self.state.address + LEARNING_RATE_OFFSET, <Address>&self.rate, 4, stream)
-        self.rate_is_stale = False
-        return 0
-
-    cdef int write_rate_now(self) except -1:
-        cdef Stream aside = Stream(self.device, blocking=False)
-        self.write_rate(aside.raw)
-        return self.device.synchronize_stream(aside.raw)
+cdef enum:
+    MOST_TERMS = 3
+    FIRST_PAGE_CELLS = 1024
 
 
 cdef object ndarray = np.ndarray
@@ -218,9 +39,128 @@ cdef int VALUE = Terms.VALUE, WEIGHTED_VALUE = Terms.WEIGHTED_VALUE, ALL = Terms
 cdef list known_pointers = [None] * <int>MOST_TERMS
 
 
+cdef class Stepper:
+    """Orders a trainer's calls among streams, and owns their workspace."""
+
+    cdef Device device
+    cdef object weights, check_open
+    cdef Optimizer optimizer
+    cdef Runner runner
+    cdef View params, dparams
+    cdef int64_t n_input_dims, n_output_dims
+    cdef LossCells losses
+    cdef View workspace
+    cdef list captured_workspaces  # graphs hold their addresses
+    cdef bint was_captured
+
+    def __init__(
+        self, field, weights, View dparams, Optimizer optimizer, make_plan, make_cpu_program
+    ):
+        """The last two are as for `Runner`, and take a `StepVariant` of ngpnet/trainer.py."""
+        self.check_open, self.device = field._check_open, optimizer.device
+        self.n_input_dims, self.n_output_dims = field.n_input_dims, field.n_output_dims
+        self.weights, self.params, self.dparams = weights, weights.lend_training(), dparams
+        results = {
+            Slot.LOSS: Buffer(MOST_TERMS, per_row=False, is_result=True),
+            Slot.DPARAMS: Buffer(field.n_params, per_row=False, is_result=True),
+        }
+        self.runner = Runner(self.device, make_plan, make_cpu_program, results)
+        self.optimizer, self.losses = optimizer, LossCells(self.device)
+        self.captured_workspaces = []
+
+    def run_batch(
+        self, bint updates, x, target, pdf, tuple options, n, batch_size, active_levels, stream
+    ):
+        """`Trainer.step`, or without `updates` `Trainer.gradient`.
+
+        `options` holds `target_gradient` and the three weights.
+        """
+        cdef uint64_t slots[SLOT_COUNT]
+        self.check_open()
+        cdef Call call = begin_call(self.device, stream)
+        cdef Address inference = (<View>self.weights.inference).address
+        self.optimizer.fill_slots(slots, self.params.address, self.dparams.address, inference)
+        slots[SLOT_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
+        cdef BatchReader batch = BatchReader.__new__(BatchReader)
+        batch.call, batch.slots = call, slots
+        batch.n_input_dims, batch.n_output_dims = self.n_input_dims, self.n_output_dims
+        batch.read(x, target, pdf, options, n, batch_size)
+        cdef bint is_ordered = self.claim_weights(call, inference, call.views is not None)
+
+        cdef Loss loss = self.losses.take()
+        loss.n_terms = MOST_TERMS if batch.terms == ALL else 1
+        loss.is_captured, loss.is_unordered = call.is_captured(), not is_ordered
+        slots[SLOT_LOSS] = loss.address
+        if slots[SLOT_N] == 0:
+            self.runner.write_zeros(call, slots, 1)
+        else:
+            self.run(call, slots, (updates, batch.terms, batch.drawn), updates)
+        call.finish()
+        return loss
+
+    def apply(self, stream):
+        self.check_open()
+        cdef Call call = begin_call(self.device, stream)
+        cdef Address inference = (<View>self.weights.inference).address
+        self.claim_weights(call, inference, True)
+        self.optimizer.step(call, self.params.address, self.dparams.address, inference)
+        call.finish()
+
+    cdef bint claim_weights(self, Call call, Address inference, bint has_arrays) except -1:
+        """Whether the shared stream, on which the host reads results, will wait for this call.
+
+        A call with arrays treats the weights as one more. A call with only pointers pays for no
+        events; the weights are told instead.
+        """
+        cdef size_t size = self.params.nbytes
+        call.claim("params", self.params.address, size, 4, True)
+        call.claim("dparams", self.dparams.address, size, 4, True)
+        if inference != self.params.address:
+            call.claim("inference_params", inference, size, 4, True)
+        if has_arrays:
+            call.view("params", self.params)
+        if call.is_captured():
+            self.was_captured = True
+        elif has_arrays or call.raw_stream == self.device.context.stream:
+            return True
+        self.weights.has_unordered_work = True
+        return False
+
+    cdef int run(self, Call call, uint64_t* slots, tuple variant, bint updates) except -1:
+        cdef Program program = self.runner.program(variant)
+        cdef View workspace = self.workspace_for(program, slots[SLOT_N])
+        if updates:
+            self.optimizer.begin_update(call)
+        program.launch(slots, workspace.address, call.raw_stream)
+        return self.optimizer.end_update(call, slots) if updates else 0
+
+    cdef View workspace_for(self, Program program, uint64_t n):
+        """Scratch of our own spares each step two calls to the pool, and each graph two nodes."""
+        cdef size_t size = program.scratch_bytes(n)
+        cdef size_t held = 0 if self.workspace is None else self.workspace.nbytes
+        if self.workspace is None or size > held:
+            if self.was_captured:
+                self.captured_workspaces.append(self.workspace)
+            self.workspace = None  # freed first, which waits for the steps that use it
+            # Growing by quarters makes this rare, but no batch needs more than a whole chunk's.
+            size = max(size, min(held + held // 4, program.scratch_up_to(INT32_MAX)))
+            self.workspace = DeviceArray(size, "uint8", self.device)
+        return self.workspace
+
+
 @cython.final
+@cython.internal
 @cython.freelist(2)
-cdef class Batch:
+cdef class BatchReader:
+    """Checks the data of one training step, and puts it in `slots`."""
+
+    cdef Call call
+    cdef uint64_t* slots
+    cdef int64_t n_input_dims, n_output_dims
+    cdef bint has_n, draws
+    cdef int terms  # a `Terms`
+    cdef tuple drawn  # with `batch_size`, the slot of each array and the floats in its rows
+
     cdef int read(self, x, target, pdf, tuple options, n, batch_size) except -1:
         """`options` holds `target_gradient` and the three weights."""
         x, self.has_n = self.placed("x", x), n is not None
@@ -231,9 +171,9 @@ cdef class Batch:
                 x = self.call.view("x", x)
             n = batch_rows(x.shape, self.n_input_dims)
         self.slots[SLOT_N] = self.slots[SLOT_DATASET_ROWS] = integer_in("n", n, 0, 1ULL << ROW_BITS)
-        if batch_size is not None:
+        self.draws, self.drawn = batch_size is not None, ()
+        if self.draws:
             self.slots[SLOT_N] = integer_in("batch_size", batch_size, 1, 1ULL << ROW_BITS)
-            self.drawn_widths = {}
             if self.slots[SLOT_DATASET_ROWS] == 0:
                 raise ValueError("batch_size draws from the rows of x, but x has none")
 
@@ -260,15 +200,15 @@ cdef class Batch:
     cdef object placed(self, str name, buffer):
         if not isinstance(buffer, ndarray):
             return buffer
-        if self.capturing:
+        if self.call.is_captured():
             raise ValueError(f"{name} is a NumPy array, whose upload cannot be captured in a graph")
         return upload(name, buffer, self.call.device.name)
 
     cdef int read_rows(self, int slot, str name, buffer, int64_t width) except -1:
         cdef int64_t rows = self.slots[SLOT_DATASET_ROWS]
-        self.slots[slot] = self.call.matrix(name, buffer, rows, width, "float32", False)
-        if self.slots[slot] and self.drawn_widths is not None:
-            self.drawn_widths[slot] = width
+        self.slots[slot] = self.call.matrix(name, buffer, rows, width, "float32", 4, False)
+        if self.slots[slot] and self.draws:
+            self.drawn += ((slot, width),)
         return require(name, self.slots[slot], rows != 0 and width != 0)
 
     cdef int read_shaped(self, int slot, str name, buffer, tuple row_shape) except -1:
@@ -281,8 +221,8 @@ cdef class Batch:
             row_shape = row_shape[1:]
         shape = self.slots[SLOT_DATASET_ROWS], *row_shape
         self.slots[slot] = self.call.read(name, view, shape, "float32")
-        if self.slots[slot] and self.drawn_widths is not None:
-            self.drawn_widths[slot] = math.prod(row_shape)
+        if self.slots[slot] and self.draws:
+            self.drawn += ((slot, math.prod(row_shape)),)
         return 0
 
     cdef int read_weight(self, int term, weights, str target_name, bint has_target) except -1:
@@ -312,22 +252,11 @@ cdef class Batch:
         return 0
 
 
-cdef Batch begin_batch(
-    Call call, uint64_t* slots, int64_t n_input_dims, int64_t n_output_dims, bint capturing
-):
-    cdef Batch batch = Batch.__new__(Batch)
-    batch.call, batch.slots, batch.capturing = call, slots, capturing
-    batch.n_input_dims, batch.n_output_dims = n_input_dims, n_output_dims
-    return batch
-
-
 cdef bint is_given(buffer):
     return buffer is not None and not (type(buffer) is int and buffer == 0)
 
 
-cdef size_t FIRST_PAGE_CELLS = 1024
-
-
+@cython.internal
 cdef class LossCells:
     """A float32 on the device for each term of each loss that is held and unread.
 
@@ -335,11 +264,16 @@ cdef class LossCells:
     write there comes later, as a trainer's steps are in order.
     """
 
+    cdef Device device
+    cdef list pages
+    cdef size_t n_cells
+    cdef vector[Address] unused
+
     def __init__(self, Device device):
         self.device, self.pages = device, []
 
     cdef Loss take(self):
-        cdef size_t count = max(self.n_cells, FIRST_PAGE_CELLS)
+        cdef size_t count = max(self.n_cells, <size_t>FIRST_PAGE_CELLS)
         cdef Address start
         if self.unused.empty():
             page = DeviceArray((count, MOST_TERMS), "float32", self.device)
@@ -363,7 +297,16 @@ cdef class Loss:
     graph is that of the graph's latest replay.
     """
 
+    cdef LossCells cells  # None once `values` are known
+    cdef Address address
+    cdef int n_terms  # that the step writes; the others are 0
+    cdef float values[MOST_TERMS]
+    cdef bint is_unordered  # the shared stream does not wait for the step
+    cdef bint is_captured
+    __signature__ = ConstructorSignature()
+
     def __init__(self):
+        """Only a trainer makes one."""
         raise TypeError("a Loss comes from Trainer.step or Trainer.gradient")
 
     def __dealloc__(self):

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from numpy.typing import ArrayLike, NDArray
 
@@ -7,6 +7,9 @@ from ngpnet._runtime.call import View
 from ngpnet._runtime.device import Device, _StreamLike
 
 class DeviceArray(View):
+    dtype: Final[Any]
+    ndim: Final[int]
+    size: Final[int]
     def __init__(
         self,
         shape: int | Sequence[int],
@@ -23,12 +26,6 @@ class DeviceArray(View):
     def zeros(
         shape: int | Sequence[int], dtype: Any = "float32", device: Device | str | None = None
     ) -> DeviceArray: ...
-    @property
-    def dtype(self) -> Any: ...
-    @property
-    def ndim(self) -> int: ...
-    @property
-    def size(self) -> int: ...
     def __len__(self) -> int: ...
     def __getitem__(self, rows: slice) -> DeviceArray: ...
     def copy_from(self, source: object, *, stream: _StreamLike = None) -> None: ...
@@ -48,5 +45,3 @@ class DeviceArray(View):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any: ...
-
-def to_capsule(array: DeviceArray, versioned: bool) -> object: ...

@@ -1,8 +1,8 @@
-from ngpnet._runtime.cpu import CpuField
-from ngpnet._runtime.device import Device
+from typing import final
+
+from ngpnet._runtime.runner import FieldRunner
 from ngpnet.plan.request import FieldSpec
 
+@final
 class CApi:
-    def __init__(
-        self, spec: FieldSpec, place: Device, cpu: CpuField | None, saved_per_tile: int
-    ) -> None: ...
+    def __init__(self, spec: FieldSpec, runner: FieldRunner) -> None: ...

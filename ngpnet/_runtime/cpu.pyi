@@ -1,22 +1,28 @@
-from ngpnet._runtime.field import Field
+from collections.abc import Sequence
+
+from ngpnet._runtime.program import Program
+from ngpnet.layout import Layout
 from ngpnet.optimizers.placement import Node
 from ngpnet.plan.program import Slot
 from ngpnet.plan.request import FieldSpec
 
-ACTIVATIONS: tuple[str, ...]
-DTYPES: tuple[str, ...]
-FORMULA_KINDS: tuple[str, ...]
-HASHES: tuple[str, ...]
-INTERPOLATIONS: tuple[str, ...]
-LOSSES: tuple[str, ...]
+class CpuPass(Program):
+    def __init__(self, spec: FieldSpec, name: str) -> None: ...
 
-class CpuField:
-    def __init__(self, spec: FieldSpec) -> None: ...
-    def jacobian(self, slots: dict[Slot, int]) -> None: ...
+class CpuUpdate(Program):
+    def __init__(self, layout: Layout, root: Node) -> None: ...
 
-class CpuTrainer:
-    def __init__(self, field: Field, loss: str, optimizer: Node) -> None: ...
+class CpuTraining(Program):
+    def __init__(
+        self,
+        spec: FieldSpec,
+        loss: str,
+        all_terms: bool,
+        drawn_widths: dict[int, int],
+        update: CpuUpdate | None,
+    ) -> None: ...
 
-def apply_stencil(
-    dtype: str, adjoint: bool, shape: tuple[int, ...], n_items: int, addresses: tuple[int, ...]
-) -> None: ...
+class CpuStencil(Program):
+    def __init__(
+        self, shape: Sequence[int], dtype: str, adjoint: bool, buffer_slots: Sequence[Slot]
+    ) -> None: ...

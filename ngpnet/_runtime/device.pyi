@@ -1,10 +1,14 @@
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Final, Protocol, TypeAlias
 
 from ngpnet.plan.program import Kernel
 from ngpnet.plan.request import DeviceLimits
 
 class Device:
+    name: Final[str]
+    is_gpu: Final[bool]
+    ordinal: Final[int]
+    limits: Final[DeviceLimits]
     def __init__(
         self,
         table: int,
@@ -14,14 +18,6 @@ class Device:
         ordinal: int = 0,
         name: str | None = None,
     ) -> None: ...
-    @property
-    def name(self) -> str: ...
-    @property
-    def is_gpu(self) -> bool: ...
-    @property
-    def ordinal(self) -> int: ...
-    @property
-    def limits(self) -> DeviceLimits: ...
     def trim(self) -> None: ...
     def synchronize(self) -> None: ...
 
@@ -34,11 +30,10 @@ class _HasStream(Protocol):
 _StreamLike: TypeAlias = int | _HasStream | None
 
 class Stream:
+    device: Final[str]
     def __init__(self, device: Device | str | None = None, *, blocking: bool = True) -> None: ...
     @property
     def handle(self) -> int: ...
-    @property
-    def device(self) -> str: ...
     def __cuda_stream__(self) -> tuple[int, int]: ...
     def __int__(self) -> int: ...
     def synchronize(self) -> None: ...

@@ -1,15 +1,14 @@
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Final, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from ngpnet._runtime.cpu import CpuField
 from ngpnet._runtime.device import Device, Stream, _StreamLike
 from ngpnet.layout import Block
-from ngpnet.passes import Passes
 from ngpnet.plan.request import FieldSpec
+from ngpnet.variants import Passes
 
 class _Options(TypedDict, total=False):
     saved: object
@@ -21,6 +20,16 @@ class _Options(TypedDict, total=False):
 def level_count(active_levels: int | None) -> int: ...
 
 class Field:
+    n_input_dims: Final[int]
+    n_output_dims: Final[int]
+    n_params: Final[int]
+    precision: Final[str]
+    output_dtype: Final[str]
+    param_dtype: Final[str]
+    device: Final[str]
+    stream: Final[Stream]
+    layout: Final[tuple[Block, ...]]
+    spec: Final[FieldSpec]
     def __init__(
         self,
         n_input_dims: int,
@@ -76,28 +85,6 @@ class Field:
     def __enter__(self) -> Field: ...
     def __exit__(self, *exception: object) -> None: ...
     @property
-    def n_input_dims(self) -> int: ...
-    @property
-    def n_output_dims(self) -> int: ...
-    @property
-    def n_params(self) -> int: ...
-    @property
-    def precision(self) -> str: ...
-    @property
-    def output_dtype(self) -> str: ...
-    @property
-    def param_dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def stream(self) -> Stream: ...
-    @property
     def config(self) -> dict[str, Any]: ...
     @property
-    def layout(self) -> tuple[Block, ...]: ...
-    @property
     def c_api(self) -> int: ...
-    @property
-    def spec(self) -> FieldSpec: ...
-    @property
-    def cpu(self) -> CpuField | None: ...

@@ -1,13 +1,14 @@
-from collections.abc import Iterable
+from typing import final
 
 from ngpnet._runtime.device import Device, _StreamLike
 from ngpnet.plan.program import Plan, Slot
 
 class Program:
-    def __init__(self, plan: Plan, device: Device | str | None) -> None: ...
     def run(
-        self, slots: dict[Slot, int], stream: _StreamLike = None, workspace: int = 0
+        self, values: dict[Slot, int], stream: _StreamLike = None, workspace: int = 0
     ) -> None: ...
+    def workspace_bytes(self, n: int) -> int: ...
 
-def load_kernels(plans: Iterable[Plan], device: Device) -> None: ...
-def workspace_bytes(plan: Plan, n: int) -> int: ...
+@final
+class GpuProgram(Program):
+    def __init__(self, plan: Plan, device: Device | str | None) -> None: ...

@@ -1,16 +1,31 @@
-from ngpnet._runtime.call import Call
-from ngpnet._runtime.cpu import CpuField
-from ngpnet._runtime.program import Program
-from ngpnet.plan.program import Slot
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, final
 
-def claim_bytes(call: Call, name: str, buffer: object, size: int) -> int: ...
-def write_zeros(call: Call, address: int, size: int) -> None: ...
-def run_items(
-    call: Call,
-    runner: Program | CpuField,
-    name: str,
-    n_items: int,
-    first: dict[Slot, int],
-    strides: dict[Slot, int],
-    workspace: int,
-) -> None: ...
+from ngpnet._runtime.call import Call
+from ngpnet._runtime.device import Device
+from ngpnet._runtime.program import Program
+from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.request import DeviceLimits, FieldSpec
+from ngpnet.variants import Buffer
+
+class Runner:
+    def __init__(
+        self,
+        device: Device | str | None,
+        make_plan: Callable[[DeviceLimits, Any], Plan],
+        make_cpu_program: Callable[[Any], Program],
+        buffers: dict[Slot, Buffer],
+    ) -> None: ...
+    def prepare(self, variants: Iterable[Hashable]) -> list[Program]: ...
+    def workspace_bytes(self, variants: Iterable[Hashable], n: int) -> int: ...
+    def forget(self) -> None: ...
+    def run_variant(
+        self, call: Call, variant: Hashable, values: dict[Slot, int], workspace: object = None
+    ) -> None: ...
+
+@final
+class FieldRunner(Runner):
+    def __init__(self, device: Device | str | None, spec: FieldSpec) -> None: ...
+    def run_items(
+        self, call: Call, name: str, values: dict[Slot, int], workspace: object, n_items: int
+    ) -> None: ...

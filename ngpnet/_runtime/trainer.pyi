@@ -1,22 +1,24 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 from ngpnet._runtime.array import DeviceArray
-from ngpnet._runtime.cpu import CpuTrainer
-from ngpnet.model import Model
-from ngpnet.plan.program import Plan, Slot
-from ngpnet.plan.request import Terms
+from ngpnet._runtime.field import Field
+from ngpnet._runtime.optimizer import Optimizer
+from ngpnet._runtime.program import Program
+from ngpnet.plan.program import Plan
+from ngpnet.plan.request import DeviceLimits
 from ngpnet.terms import LossTerms
+from ngpnet.weights import Weights
 
 class Stepper:
     def __init__(
         self,
-        model: Model,
+        field: Field,
+        weights: Weights,
         dparams: DeviceArray,
-        averages: bool,
-        state: DeviceArray,
-        arrays: DeviceArray,
-        make_plan: Callable[[bool, bool, Terms, Mapping[Slot, int]], Plan],
-        cpu: CpuTrainer | None,
+        optimizer: Optimizer,
+        make_plan: Callable[[DeviceLimits, Any], Plan],
+        make_cpu_program: Callable[[Any], Program],
     ) -> None: ...
     def run_batch(
         self,
@@ -31,7 +33,6 @@ class Stepper:
         stream: object,
     ) -> Loss: ...
     def apply(self, stream: object) -> None: ...
-    def set_learning_rate(self, rate: float) -> None: ...
 
 class Loss:
     def __float__(self) -> float: ...

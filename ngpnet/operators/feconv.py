@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from ngpnet._runtime.call import is_array
-from ngpnet._runtime.cpu import apply_stencil
+from ngpnet._runtime.call import integer_in, is_array
+from ngpnet._runtime.cpu import CpuStencil
 from ngpnet._runtime.device import Device
+from ngpnet._runtime.runner import Runner
 from ngpnet.dtypes import dtype_name
-from ngpnet.operators.handle import Handle, integer, integers
-from ngpnet.passes import Passes
+from ngpnet.operators.handle import Operator, integers
 from ngpnet.plan import feconv as plans
 from ngpnet.plan.feconv import CHANNELS, MOST_ROWS, NODE_TYPES, STENCIL_POINTS
-from ngpnet.plan.program import Plan, Slot
-from ngpnet.plan.request import Pass
+from ngpnet.plan.program import Slot
+from ngpnet.variants import Buffer, Passes, pass_of
 
 if TYPE_CHECKING:
     from ngpnet._runtime.device import _StreamLike
@@ -24,10 +24,10 @@ DTYPES = ("float32", "float64")
 FILTER_SHAPES = ((NODE_TYPES, 3, 3, STENCIL_POINTS), (NODE_TYPES, 9, STENCIL_POINTS))
 
 _SLOTS = (plans.INPUT, plans.TYPES, plans.COORDINATES, plans.FILTERS, plans.OUTPUT)
-_FORWARD, _ADJOINT = Pass("forward"), Pass("backward", dx=True)
+_FORWARD, _ADJOINT = False, True  # its two variants
 
 
-class FeConv(Handle):
+class FeConv(Operator):
     """`V = K U` for six load cases, where K is given by a 27-point stencil at each node.
 
     Each buffer of a pass is an integer pointer or an array, dense and row-major:
@@ -65,6 +65,15 @@ class FeConv(Handle):
             raise ValueError(f"shape is {self.shape}, but needs three axes and under 2^31 nodes")
         self.dtype = dtype_name(dtype, "dtype", DTYPES)
         super().__init__(device, stream)
+        sizes, real = self.shape, self.dtype
+        self._runner = Runner(
+            self._place,
+            lambda limits, is_adjoint: plans.plan_feconv(
+                sizes, real, limits.architecture, adjoint=is_adjoint
+            ),
+            lambda is_adjoint: CpuStencil(sizes, real, is_adjoint, _SLOTS),
+            {plans.OUTPUT: Buffer(CHANNELS, real, is_result=True)},
+        )
 
     def forward(
         self,
@@ -116,15 +125,14 @@ class FeConv(Handle):
 
     def workspace_bytes(self, passes: Passes = None) -> int:
         """The size of a `workspace` that serves any batch."""
-        return self._workspace_bytes(0, passes)
+        return self._runner.workspace_bytes(self._variants(passes), 0)
 
-    def _make_plan(self, request: Pass) -> Plan:
-        architecture, adjoint = self._place.limits.architecture, request.name == "backward"
-        return plans.plan_feconv(self.shape, self.dtype, architecture, adjoint=adjoint)
+    def _variants(self, passes: Passes) -> set[bool]:
+        return {pass_of(variant).name == "backward" for variant in super()._variants(passes)}
 
     def _run(
         self,
-        request: Pass,
+        is_adjoint: bool,
         batch: int,
         source: tuple[str, object],
         tables: tuple[object, object, object],
@@ -132,7 +140,7 @@ class FeConv(Handle):
         workspace: object,
         stream: _StreamLike,
     ) -> None:
-        batch = integer("batch", batch, 0, MOST_ROWS // max(self.n_nodes, 1))
+        batch = integer_in("batch", batch, 0, MOST_ROWS // max(self.n_nodes, 1))
         types, coordinates, filters = tables
         with self._begin(stream) as call:
             filter_shape: tuple[int, ...] = FILTER_SHAPES[0]
@@ -146,11 +154,5 @@ class FeConv(Handle):
                 call.read("filters", filters, filter_shape, self.dtype),
                 call.write(*result, (batch, CHANNELS, *self.shape), self.dtype),
             )
-            if not addresses[-1]:
-                return
-            if not self._place.is_gpu:
-                apply_stencil(self.dtype, request is _ADJOINT, self.shape, batch, addresses)
-                return
-            program, scratch = self._program(call, request, 0, workspace)
-            slots = dict(zip(_SLOTS, addresses, strict=True))
-            program.run(slots | {Slot.N: batch * self.n_nodes}, call.stream, scratch)
+            slots = dict(zip(_SLOTS, addresses, strict=True)) | {Slot.N: batch * self.n_nodes}
+            self._runner.run_variant(call, is_adjoint, slots, workspace)

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
-from ngpnet._runtime.call import Call
-from ngpnet._runtime.cpu import CpuField
+from ngpnet._runtime.call import integer_in
 from ngpnet._runtime.device import Device
-from ngpnet._runtime.program import Program
-from ngpnet._runtime.runner import run_items, write_zeros
+from ngpnet._runtime.runner import FieldRunner
 from ngpnet.config.limits import MAX_LEVELS, MAX_PARAMS, MAX_RESOLUTION
-from ngpnet.operators.handle import Handle, integer, integers
+from ngpnet.operators.handle import Operator, integers
 from ngpnet.operators.hash_levels import hash_layout
-from ngpnet.passes import Passes
-from ngpnet.plan import plan_pass
-from ngpnet.plan.program import Plan, Slot
-from ngpnet.plan.request import FieldSpec, Pass
+from ngpnet.plan.program import Slot
+from ngpnet.plan.request import FieldSpec
+from ngpnet.variants import Passes
 
 if TYPE_CHECKING:
     from ngpnet._runtime.device import _StreamLike
 
 MOST_POINTS = 2**40  # in a call, so that no size in bytes overflows
 
-_SLOTS = {
-    "x": Slot.X,
-    "dx": Slot.DX,
-    "ddx": Slot.DDX,
-    "h": Slot.PARAMS,
-    "dh": Slot.DPARAMS,
-    "ddh": Slot.DDPARAMS,
-    "y": Slot.Y,
-    "dy": Slot.DY,
-    "ddy": Slot.DDY,
-}
+_BUFFERS = ("x", "dx", "ddx", "h", "dh", "ddh", "y", "dy", "ddy")
+_SLOTS = {name: Slot[name.replace("h", "params").upper()] for name in _BUFFERS}
 
 
-class HashSample(Handle):
+class HashSample(Operator):
     """A multiresolution hash grid with a table for each item of a batch. It holds no tables.
 
     Each buffer of a pass is an integer pointer or an array, dense, row-major and float32:
@@ -62,6 +49,8 @@ class HashSample(Handle):
         As for `Field`.
     """
 
+    _runner: FieldRunner
+
     def __init__(
         self,
         n_input_dims: int,
@@ -74,15 +63,15 @@ class HashSample(Handle):
         device: Device | str | None = None,
         stream: _StreamLike = None,
     ) -> None:
-        self.n_input_dims = integer("n_input_dims", n_input_dims, 2, 3)
-        self.n_features = integer("n_features", n_features, 0, MAX_PARAMS)
+        self.n_input_dims = integer_in("n_input_dims", n_input_dims, 2, 3)
+        self.n_features = integer_in("n_features", n_features, 0, MAX_PARAMS)
         self.offsets = integers("offsets", offsets, 0, MAX_PARAMS)
-        base_res = integer("base_res", base_res, 1, MAX_RESOLUTION)
+        base_res = integer_in("base_res", base_res, 1, MAX_RESOLUTION)
         layout = hash_layout(self.n_input_dims, self.n_features, self.offsets, beta, base_res, mode)
         self.n_output_dims = layout.n_output_dims
         self.spec = FieldSpec(layout, "float32", "float32", "float32")
         super().__init__(device, stream)
-        self._cpu = None if self._place.is_gpu else CpuField(self.spec)
+        self._runner = FieldRunner(self._place, self.spec)
 
     def forward(
         self,
@@ -144,10 +133,8 @@ class HashSample(Handle):
 
     def workspace_bytes(self, n: int, passes: Passes = None) -> int:
         """The size of a `workspace` that serves any batch of items of up to `n` points."""
-        return self._workspace_bytes(integer("n", n, 0, MOST_POINTS), passes)
-
-    def _make_plan(self, request: Pass) -> Plan:
-        return plan_pass(self.spec, self._place.limits, request)
+        n = integer_in("n", n, 0, MOST_POINTS)
+        return self._runner.workspace_bytes(self._variants(passes), n)
 
     def _run(
         self,
@@ -160,8 +147,8 @@ class HashSample(Handle):
         workspace: object,
         stream: _StreamLike,
     ) -> None:
-        batch = integer("batch", batch, 0, MAX_PARAMS)
-        n = integer("n", n, 0, MOST_POINTS // max(batch, 1))
+        batch = integer_in("batch", batch, 0, MAX_PARAMS)
+        n = integer_in("n", n, 0, MOST_POINTS // max(batch, 1))
         shapes = {  # by a buffer's last letter
             "x": (batch, n, self.n_input_dims),
             "h": (batch, self.offsets[-1], self.n_features),
@@ -174,32 +161,9 @@ class HashSample(Handle):
                 is_absent = buffer is None or (isinstance(buffer, int) and buffer == 0)
                 if key in required or not is_absent:
                     found[key] = call.read(key, buffer, shapes[key[-1]], "float32")
-            found = {key: address for key, address in found.items() if address}
-            strides = {key: 4 * math.prod(shapes[key[-1]][1:]) for key in found}
-
-            wanted = [key for key in results if key in found]
-            has_direction = name != "double_backward" or "ddx" in found or "ddh" in found
-            runs = bool(wanted) and n > 0 and has_direction
-            for key in wanted:
-                # No level owns the rows before offsets[0], so no kernel writes their gradient.
-                is_unwritten = not runs or (key == "dh" and self.offsets[0] > 0)
-                if is_unwritten and not (key == "dh" and accumulate):
-                    write_zeros(call, found[key], batch * strides[key])
-            if runs:
-                request = Pass(
-                    name, False, *(k in found for k in ("ddx", "ddh", "dx", "dh", "ddy"))
-                )
-                runner, scratch = self._runner(call, request, n, workspace)
-                slots = {
-                    Slot.N: n,
-                    Slot.ACCUMULATE: bool(accumulate),
-                    Slot.ACTIVE_LEVELS: MAX_LEVELS,
-                }
-                slots |= {_SLOTS[key]: address for key, address in found.items()}
-                steps = {_SLOTS[key]: stride for key, stride in strides.items()}
-                run_items(call, runner, name, batch, slots, steps, scratch)
-
-    def _runner(
-        self, call: Call, request: Pass, n: int, workspace: object
-    ) -> tuple[Program | CpuField, int]:
-        return (self._cpu, 0) if self._cpu else self._program(call, request, n, workspace)
+            slots = {_SLOTS[key]: address for key, address in found.items()}
+            slots |= {Slot.N: n, Slot.ACCUMULATE: bool(accumulate), Slot.ACTIVE_LEVELS: MAX_LEVELS}
+            # No level owns the rows before offsets[0]. A pass on no points zeroes their gradient.
+            if self.offsets[0] > 0 and found.get("dh") and not accumulate:
+                self._runner.run_items(call, name, {Slot.DPARAMS: found["dh"]}, None, batch)
+            self._runner.run_items(call, name, slots, workspace, batch)

@@ -1,14 +1,12 @@
-"""How Novograd and Shampoo see their parameters; the twin of math/block_optimizers.cuh."""
+"""How Novograd and Shampoo see their parameters; see math/block_optimizers.cuh."""
 
-import struct
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import groupby
 
+from ngpnet.jit.declarations import pack, static_member
 from ngpnet.layout import Layout, named_blocks
 from ngpnet.rounding import divide_up
 
-PHASES = {"Novograd": 2, "Shampoo": 4}
-MOST_SHARES = 32
 _PARAMS_PER_SHARE = 4096
 
 
@@ -42,13 +40,14 @@ def blocks_between(layout: Layout, begin: int, end: int, base: int) -> list[Para
 def count_shares(blocks: list[ParameterBlock]) -> int:
     """How many teams work on each block. Shampoo needs two, one for each root."""
     largest = max(block.n_params for block in blocks)
-    return min(max(divide_up(largest, _PARAMS_PER_SHARE), 2), MOST_SHARES)
+    most_shares = static_member("Novograd", "most_shares")
+    return min(max(divide_up(largest, _PARAMS_PER_SHARE), 2), most_shares)
 
 
 def block_arrays(kind: str, blocks: list[ParameterBlock]) -> list[tuple[str, int, bool]]:
     """The name and length of each array that is not per parameter, and if it outlives a step."""
     if kind == "Novograd":
-        sums = len(blocks) * (MOST_SHARES + 1)
+        sums = len(blocks) * (static_member("Novograd", "most_shares") + 1)
         return [("second_moments", len(blocks), True), ("sums", sums, False)]
     matrix_params = sum(block.n_params for block in blocks if block.rows)
     statistics = sum(block.statistics for block in blocks)
@@ -69,8 +68,14 @@ def pack_blocks(blocks: list[ParameterBlock]) -> bytes:
     packed, group, matrix_at, statistics_at = b"", 0, 0, 0
     for run in runs:
         for block in run:
-            sizes = block.first, block.n_params, block.rows
-            packed += struct.pack("=6IQ", *sizes, group, n_groups, matrix_at, statistics_at)
+            packed += pack(
+                "ParameterBlock",
+                **asdict(block),
+                group=group,
+                n_groups=n_groups,
+                matrix_at=matrix_at,
+                statistics_at=statistics_at,
+            )
             matrix_at += block.n_params if block.rows else 0
             statistics_at += block.statistics
         group += run[0].rows > 0

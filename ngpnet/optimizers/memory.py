@@ -1,4 +1,4 @@
-"""A trainer's two buffers on the device, and their contents by name."""
+"""An optimizer's two buffers on the device, and their contents by name."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngpnet._runtime.array import DeviceArray
+from ngpnet.jit.declarations import offset_of, struct_type
 from ngpnet.layout import Layout
 from ngpnet.optimizers.placement import Placement, Stored
-from ngpnet.optimizers.state import TRAINING_STATE, Stage
+from ngpnet.optimizers.state import Stage
 
+_HEAD = "TrainingState"  # of the state block
 COUNTERS = ("seed", "steps", "skipped_steps")
 PIECE_LENGTH = 2**20  # the most values of a tensor that are on the host at once
 
@@ -22,6 +24,10 @@ class Tensor:
 
     buffer: DeviceArray
     at: Stored
+
+    @staticmethod
+    def whole(array: DeviceArray) -> "Tensor":
+        return Tensor(array, Stored(0, array.dtype_name, array.size))
 
     def read(self) -> Iterator[NDArray[Any]]:
         for piece in self._pieces():
@@ -57,15 +63,13 @@ class OptimizerMemory:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that outlives a step."""
-        assert TRAINING_STATE.fields
         counters = {
-            f"trainer.{name}": Tensor(self.state, Stored(field[1], field[0].name, 1))
-            for name, field in TRAINING_STATE.fields.items()
-            if name in COUNTERS
+            f"trainer.{name}": Tensor(self.state, Stored(offset_of(_HEAD, name), "uint64", 1))
+            for name in COUNTERS
         }
         stored = self.placement.stored
         return counters | {name: Tensor(self.arrays, at) for name, at in stored.items()}
 
 
 def _head(block: NDArray[Any]) -> NDArray[Any]:
-    return block[: TRAINING_STATE.itemsize].view(TRAINING_STATE)
+    return block[: struct_type(_HEAD).itemsize].view(struct_type(_HEAD))

@@ -1,23 +1,21 @@
-"""Where a tree of stages keeps things on the device, for one model.
+"""Where a tree of stages keeps things on the device, for one layout.
 
-The *state block* holds the trainer's counters and then each stage's settings, so that they are not
+The *state block* holds the counters and then each stage's settings, so that they are not
 compiled into a kernel. A second buffer holds the stages' arrays, one after another. Both are laid
 out parents first. A Composite's child sees only its slice, from the multiple of four before it.
 """
 
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from ngpnet.jit.declarations import pack, struct_type
 from ngpnet.layout import Layout
 from ngpnet.optimizers.blocks import block_arrays, blocks_between, count_shares, pack_blocks
-from ngpnet.optimizers.state import AVERAGING, BLOCKWISE, TRAINING_STATE, Array, Stage, capacity
+from ngpnet.optimizers.state import AVERAGING, BLOCKWISE, Array, Stage, capacity
 from ngpnet.rounding import round_up
 
-_SLICE = struct.Struct("=2I2Qf4x")  # the twin of `Slice` in math/optimizer_wrappers.cuh
-_BLOCKWISE = struct.Struct("=24x9Q4I")  # and of `Blockwise` in math/block_optimizers.cuh
 _FROZEN = Stage("Frozen", {}, 0)
 
 
@@ -46,7 +44,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Stored:
-    """An array that outlives a step: `rows` runs of `length` values, `pitch` values apart."""
+    """An array that outlives a step: `rows` runs of `length` values, `pitch` values aown."""
 
     offset: int  # in bytes
     dtype: str
@@ -60,7 +58,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class _Span:
+class _ParamRange:
     """The parameters `[begin, end)` of a stage, and where the arrays over them start."""
 
     begin: int
@@ -81,10 +79,10 @@ class Placement:
 
     def __init__(self, root: Stage, layout: Layout) -> None:
         self._layout = layout
-        self.state = bytearray(TRAINING_STATE.itemsize)  # the state block, with a blank head
+        self.state = bytearray(struct_type("TrainingState").itemsize)  # with a blank head
         self.arrays_bytes = 0
         self.stored: dict[str, Stored] = {}
-        self.root = self._place(root, "optimizer", _Span(0, layout.n_params, 0))
+        self.root = self._place(root, "optimizer", _ParamRange(0, layout.n_params, 0))
 
     @property
     def cpp_type(self) -> str:
@@ -94,23 +92,23 @@ class Placement:
     def blockwise(self) -> list[Node]:
         return [node for node in self.root.walk() if node.stage.kind in BLOCKWISE]
 
-    def _place(self, stage: Stage, path: str, span: _Span) -> Node:
-        offsets = len(self.state), (self.arrays_bytes - span.origin) // span.capacity
+    def _place(self, stage: Stage, path: str, params: _ParamRange) -> Node:
+        offsets = len(self.state), (self.arrays_bytes - params.origin) // params.capacity
         if stage.kind == "Composite":
-            return Node(stage, *offsets, self._place_slices(stage, path, span))
+            return Node(stage, *offsets, self._place_slices(stage, path, params))
         arrays = stage.arrays
         if stage.kind in AVERAGING and stage.nested[0].averages:
             arrays = (Array("nested.inference_params"), *arrays)
-        starts = [self._per_parameter(array, path, span) for array in arrays]
+        starts = [self._per_parameter(array, path, params) for array in arrays]
         if stage.kind in BLOCKWISE:
-            return Node(stage, *offsets, n_teams=self._place_blocks(stage, path, span, starts))
+            return Node(stage, *offsets, n_teams=self._place_blocks(stage, path, params, starts))
         self._append(stage.settings)
-        nested = tuple(self._place(each, f"{path}.nested", span) for each in stage.nested)
+        nested = tuple(self._place(each, f"{path}.nested", params) for each in stage.nested)
         return Node(stage, *offsets, nested)
 
-    def _place_slices(self, stage: Stage, path: str, span: _Span) -> tuple[Node, ...]:
+    def _place_slices(self, stage: Stage, path: str, params: _ParamRange) -> tuple[Node, ...]:
         children = list(zip(stage.nested, stage.slice_lengths, strict=True))
-        wanted, available = sum(stage.slice_lengths), span.end - span.begin
+        wanted, available = sum(stage.slice_lengths), params.end - params.begin
         if wanted > available:
             raise ValueError(
                 f'{path}: the values of "n_params_to_optimize" add up to {wanted}, but must add up '
@@ -118,39 +116,45 @@ class Placement:
             )
         if wanted < available:
             children.append((_FROZEN, available - wanted))
-        table, begin, nodes = len(self.state), span.begin, []
-        self._append(bytes(_SLICE.size * len(children)))
+        at, begin, nodes = len(self.state), params.begin, []
+        self._append(bytes(struct_type("Slice").itemsize * len(children)))
         for i, (child, length) in enumerate(children):
-            own = _Span(begin, begin + length, self.arrays_bytes)
-            bounds = own.begin - span.base, own.end - span.base
-            arrays = own.origin - span.origin, own.capacity
-            at = table + i * _SLICE.size
-            _SLICE.pack_into(self.state, at, *bounds, *arrays, child.learning_rate)
+            own = _ParamRange(begin, begin + length, self.arrays_bytes)
+            entry = pack(
+                "Slice",
+                begin=own.begin - params.base,
+                end=own.end - params.base,
+                arrays_offset=own.origin - params.origin,
+                capacity=own.capacity,
+                rate=child.learning_rate,
+            )
+            self.state[at : at + len(entry)] = entry
             nodes.append(self._place(child, f"{path}.nested.{i}", own))
-            begin = own.end
+            at, begin = at + len(entry), own.end
         return tuple(nodes)
 
-    def _place_blocks(self, stage: Stage, path: str, span: _Span, starts: list[int]) -> int:
-        blocks = blocks_between(self._layout, span.begin, span.end, span.base)
+    def _place_blocks(self, stage: Stage, path: str, params: _ParamRange, starts: list[int]) -> int:
+        blocks = blocks_between(self._layout, params.begin, params.end, params.base)
         for name, length, outlives_step in block_arrays(stage.kind, blocks):
             starts.append(self._reserve(4 * length))
             if outlives_step and length:
                 self.stored[f"{path}.{name}"] = Stored(starts[-1], "float32", length)
-        starts += [0] * (9 - len(starts))
-        n_shares = count_shares(blocks)
-        blocks_offset = _BLOCKWISE.size + round_up(len(stage.settings), 8)
-        self._append(_BLOCKWISE.pack(*starts, span.base, len(blocks), n_shares, blocks_offset))
+        head, n_shares = np.zeros((), struct_type("Blockwise")), count_shares(blocks)
+        head["array_offsets"][: len(starts)] = starts
+        head["base"], head["n_blocks"], head["n_shares"] = params.base, len(blocks), n_shares
+        head["blocks_offset"] = head.itemsize + round_up(len(stage.settings), 8)
+        self._append(head.tobytes())
         self._append(stage.settings)
         self._append(pack_blocks(blocks))
         return len(blocks) * n_shares
 
-    def _per_parameter(self, array: Array, path: str, span: _Span) -> int:
+    def _per_parameter(self, array: Array, path: str, params: _ParamRange) -> int:
         item_bytes = np.dtype(array.dtype).itemsize
-        start = self._reserve(array.rows * span.capacity * item_bytes)
+        start = self._reserve(array.rows * params.capacity * item_bytes)
         if array.outlives_step:
-            first = start + (span.begin - span.base) * item_bytes
+            first = start + (params.begin - params.base) * item_bytes
             self.stored[f"{path}.{array.name}"] = Stored(
-                first, array.dtype, span.end - span.begin, array.rows, span.capacity
+                first, array.dtype, params.end - params.begin, array.rows, params.capacity
             )
         return start
 

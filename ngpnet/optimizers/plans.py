@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from ngpnet.jit.declarations import offset_of, static_member
 from ngpnet.layout.parts import Layout
-from ngpnet.optimizers.blocks import PHASES
 from ngpnet.optimizers.placement import Node, Placement
-from ngpnet.optimizers.state import ALARM_OFFSET, Stage, capacity
+from ngpnet.optimizers.state import Stage, capacity
 from ngpnet.plan import plan_objective_gradient
 from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Launch, Plan, Schedule, Slot
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
@@ -29,8 +29,8 @@ def plan_step(
     placement = Placement(optimizer, layout)
     has_one_sweep = terms != Terms.ALL or layout.n_output_dims == 1
     if has_one_sweep and can_feed_optimizer(layout) and not placement.blockwise:
-        alarm = Argument(Slot.STATE, ALARM_OFFSET)
-        sink = optimizer_sink(placement.cpp_type, optimizer_arguments(layout), alarm)
+        skips_step = Argument(Slot.STATE, offset_of("TrainingState", "skips_step"))
+        sink = optimizer_sink(placement.cpp_type, optimizer_arguments(layout), skips_step)
         return plan_objective_gradient(spec, limits, loss, terms, sink)
     gradient = plan_objective_gradient(spec, limits, loss, terms)
     return _followed_by(gradient, _update_launches(layout, limits, optimizer, keeps_seed=False))
@@ -46,7 +46,7 @@ def plan_gradient_half(gradient: Plan) -> Plan:
 
 
 def plan_apply_half(layout: Layout, limits: DeviceLimits, optimizer: Stage) -> Plan:
-    """`Trainer.apply`, which runs as a batch of no rows."""
+    """`Optimizer.step`, which runs as a batch of no rows."""
     return Plan(Schedule(_update_launches(layout, limits, optimizer, keeps_seed=True), TILE_ROWS))
 
 
@@ -167,7 +167,7 @@ def _blockwise_launches(node: Node) -> list[Launch]:
             blocks=Blocks(fixed=node.n_teams),
             shared_bytes=TEAM_SHARED_BYTES,
         )
-        for phase in range(PHASES[node.stage.kind])
+        for phase in range(static_member(node.stage.kind, "n_phases"))
     ]
 
 

@@ -1,12 +1,8 @@
-"""The optimizers that move weights, with tiny-cuda-nn's keys and defaults.
-
-Each packs its settings as the struct of that name in math/optimizers.cuh or
-math/block_optimizers.cuh.
-"""
+"""The optimizers that move weights, with tiny-cuda-nn's keys and defaults."""
 
 import math
-import struct
 
+from ngpnet.jit.declarations import pack
 from ngpnet.optimizers.state import SETTLED, Array, Reader, Stage, decay_of
 
 _GRADIENTS = Array("gradients", outlives_step=False)
@@ -18,57 +14,74 @@ LARGEST_GRADIENT = 2.0**63  # an infinite square would stay in Adam's second mom
 def parse_adam(keys: Reader) -> Stage:
     rate = _learning_rate(keys)
     betas = keys.beta("beta1", 0.9), keys.beta("beta2", 0.999)
-    settings = struct.pack("=5f", *betas, *map(decay_of, betas), keys.number("epsilon", 1e-8))
-    settings += _weight_decay(keys)
-    settings += struct.pack(
-        "=2fI",
-        min(keys.number("gradient_clipping_magnitude", 0) or math.inf, LARGEST_GRADIENT),
-        keys.number("clipping_magnitude", 0) or math.inf,
-        keys.flag("adabound", False),
+    settings = pack(
+        "AdamSettings",
+        beta1=betas[0],
+        beta2=betas[1],
+        beta1_decay=decay_of(betas[0]),
+        beta2_decay=decay_of(betas[1]),
+        epsilon=keys.number("epsilon", 1e-8),
+        decay=_weight_decay(keys),
+        largest_gradient=min(_bound(keys, "gradient_clipping_magnitude"), LARGEST_GRADIENT),
+        largest_weight=_bound(keys, "clipping_magnitude"),
+        adabound=keys.flag("adabound", False),
+        network=_adam_for_network(keys),
+        tables=_adam_for_tables(keys),
     )
-
-    network_moves = keys.flag("optimize_matrix_params", True)
-    settings += struct.pack("=2f2I", 1, keys.number("l2_reg", 1e-8), network_moves, network_moves)
-    tables_move = keys.flag("optimize_non_matrix_params", True)
-    skips_zeros = keys.flag("skip_zero_grad_non_matrix_params", True)
-    settings += struct.pack(
-        "=2f2I",
-        keys.number("non_matrix_learning_rate_factor", 1),
-        keys.number("non_matrix_l2_reg", 0),
-        tables_move,
-        tables_move and not skips_zeros,
-    )
-
     # A step count matters only until both bias corrections reach 1, and may saturate after that.
     bits = 16 if decay_of(max(betas)) * (2**16 - 1) >= SETTLED else 32
     arrays = _FIRST_MOMENTS, _SECOND_MOMENTS, Array("counts", f"uint{bits}")
     return keys.stage(rate, settings, *arrays, types=(f"u{bits}",))
 
 
+def _adam_for_network(keys: Reader) -> bytes:
+    moves, l2 = keys.flag("optimize_matrix_params", True), keys.number("l2_reg", 1e-8)
+    return pack("AdamClass", rate_factor=1, l2_reg=l2, moves=moves, moves_without_gradient=moves)
+
+
+def _adam_for_tables(keys: Reader) -> bytes:
+    moves = keys.flag("optimize_non_matrix_params", True)
+    skips_zeros = keys.flag("skip_zero_grad_non_matrix_params", True)
+    return pack(
+        "AdamClass",
+        rate_factor=keys.number("non_matrix_learning_rate_factor", 1),
+        l2_reg=keys.number("non_matrix_l2_reg", 0),
+        moves=moves,
+        moves_without_gradient=moves and not skips_zeros,
+    )
+
+
 def parse_sgd(keys: Reader) -> Stage:
-    return keys.stage(_learning_rate(keys), struct.pack("=f", keys.number("l2_reg", 1e-8)))
+    return keys.stage(_learning_rate(keys), pack("SGDSettings", l2_reg=keys.number("l2_reg", 1e-8)))
 
 
 def parse_novograd(keys: Reader) -> Stage:
     rate = _learning_rate(keys)
-    betas = keys.beta("beta1", 0.9), keys.beta("beta2", 0.999)
-    settings = struct.pack("=3f", *betas, keys.number("epsilon", 1e-8)) + _weight_decay(keys)
+    settings = pack(
+        "NovogradSettings",
+        beta1=keys.beta("beta1", 0.9),
+        beta2=keys.beta("beta2", 0.999),
+        epsilon=keys.number("epsilon", 1e-8),
+        decay=_weight_decay(keys),
+    )
     return keys.stage(rate, settings, _GRADIENTS, _FIRST_MOMENTS)
 
 
 def parse_shampoo(keys: Reader) -> Stage:
     rate = _learning_rate(keys)
-    betas = {"beta1": 0.9, "beta2": 0.99, "beta3": 0.9, "beta_shampoo": 0.9}
-    settings = struct.pack(
-        "=7f2I",
-        *(decay_of(keys.beta(key, default)) for key, default in betas.items()),
-        keys.number("epsilon", 1e-8),
-        keys.number("identity", 0.01, high=1),
-        keys.number("l2_reg", 1e-5),
-        keys.flag("cg_on_momentum", True),
-        keys.flag("frobenius_normalization", True),
+    settings = pack(
+        "ShampooSettings",
+        beta1_decay=decay_of(keys.beta("beta1", 0.9)),
+        beta2_decay=decay_of(keys.beta("beta2", 0.99)),
+        statistics_decay=decay_of(keys.beta("beta3", 0.9)),
+        direction_decay=decay_of(keys.beta("beta_shampoo", 0.9)),
+        epsilon=keys.number("epsilon", 1e-8),
+        identity=keys.number("identity", 0.01, high=1),
+        l2_reg=keys.number("l2_reg", 1e-5),
+        statistics_of_momentum=keys.flag("cg_on_momentum", True),
+        keeps_norm=keys.flag("frobenius_normalization", True),
+        decay=_weight_decay(keys),
     )
-    settings += _weight_decay(keys)
     return keys.stage(rate, settings, _GRADIENTS, _FIRST_MOMENTS, _SECOND_MOMENTS)
 
 
@@ -76,5 +89,10 @@ def _learning_rate(keys: Reader) -> float:
     return keys.number("learning_rate", 1e-3)
 
 
+def _bound(keys: Reader, key: str) -> float:
+    return keys.number(key, 0) or math.inf
+
+
 def _weight_decay(keys: Reader) -> bytes:
-    return struct.pack("=2f", keys.number("relative_decay", 0), keys.number("absolute_decay", 0))
+    relative, absolute = keys.number("relative_decay", 0), keys.number("absolute_decay", 0)
+    return pack("WeightDecay", relative=relative, absolute=absolute)

@@ -8,21 +8,6 @@ import numpy as np
 
 from ngpnet.config.keys import Keys
 
-# The twin of `TrainingState` in math/optimizers.cuh.
-TRAINING_STATE = np.dtype(
-    [
-        ("seed", "u8"),
-        ("steps", "u8"),
-        ("skipped_steps", "u8"),
-        ("skips_step", "u4"),
-        ("finished_blocks", "u4"),
-        ("learning_rate", "f4"),
-    ],
-    align=True,
-)
-ALARM_OFFSET = 24  # of skips_step
-LEARNING_RATE_OFFSET = 32
-
 # e^-18 is below 2^-25, so from there on 1 - e^-t is exactly 1 in float32.
 SETTLED = 18.0
 

@@ -1,10 +1,12 @@
 """The optimizers that wrap others. Their settings are structs in math/optimizer_wrappers.cuh."""
 
 import math
-import struct
+
+import numpy as np
 
 from ngpnet.config.keys import Keys, warn
 from ngpnet.config.limits import MAX_AVERAGED_SAMPLES
+from ngpnet.jit.declarations import pack
 from ngpnet.optimizers.rules import parse_adam, parse_novograd, parse_sgd, parse_shampoo
 from ngpnet.optimizers.state import Array, Reader, Stage, decay_of
 
@@ -24,35 +26,35 @@ def _wrapper(keys: Reader, settings: bytes, *arrays: Array) -> Stage:
 
 def _parse_exponential_decay(keys: Reader) -> Stage:
     base = keys.number("decay_base", 0.1)
-    settings = struct.pack(
-        "=f3I",
-        math.log(base) if base else -1000,  # whose exponential is 0
-        keys.integer("decay_start", 10_000, 0),
-        keys.integer("decay_interval", 10_000, 1),
-        keys.integer("decay_end", 10_000_000, 0),
+    settings = pack(
+        "ExponentialDecaySettings",
+        log_base=math.log(base) if base else -1000,  # whose exponential is 0
+        start=keys.integer("decay_start", 10_000, 0),
+        interval=keys.integer("decay_interval", 10_000, 1),
+        end=keys.integer("decay_end", 10_000_000, 0),
     )
     return _wrapper(keys, settings)
 
 
 def _parse_ema(keys: Reader) -> Stage:
     keys.keys.flag("full_precision", False)  # the average is float32 either way
-    return _wrapper(keys, struct.pack("=f", decay_of(keys.beta("decay", 0.99))))
+    return _wrapper(keys, pack("EmaSettings", decay=decay_of(keys.beta("decay", 0.99))))
 
 
 def _parse_average(keys: Reader) -> Stage:
     n_samples = keys.integer("n_samples", 128, 1, MAX_AVERAGED_SAMPLES)
     arrays = Array("newer_sum"), Array("older_sum"), Array("samples", rows=n_samples)
-    return _wrapper(keys, struct.pack("=I", n_samples), *arrays)
+    return _wrapper(keys, np.uint32(n_samples).tobytes(), *arrays)
 
 
 def _parse_batched(keys: Reader) -> Stage:
     n_batches = keys.integer("batch_size_multiplier", 16, 1)
-    return _wrapper(keys, struct.pack("=I", n_batches), Array("mean_gradients"))
+    return _wrapper(keys, np.uint32(n_batches).tobytes(), Array("mean_gradients"))
 
 
 def _parse_lookahead(keys: Reader) -> Stage:
     alpha, n_steps = keys.number("alpha", 0.5, high=1), keys.integer("n_steps", 16, 1)
-    return _wrapper(keys, struct.pack("=fI", alpha, n_steps))
+    return _wrapper(keys, pack("LookaheadSettings", alpha=alpha, n_steps=n_steps))
 
 
 def _parse_composite(keys: Reader) -> Stage:

@@ -1,6 +1,8 @@
 // feconv and its adjoint. One thread makes each sum, in a fixed order, so threads cannot change a result.
 #pragma once
 
+#include <cstdint>
+
 #include "math/stencil.cuh"
 #include "parallel.h"
 #include "simd.h"
@@ -72,5 +74,13 @@ template <class T> struct Stencil {
     }
   }
 };
+
+// A row is one node of one item. `addresses` are those of the input, the three tables and the output.
+template <class T> void apply_stencil(NodeGrid grid, bool adjoint, i64 n_rows, const uint64_t* addresses) noexcept {
+  const auto reals = [=](int i) { return reinterpret_cast<T*>(addresses[i]); };
+  const auto ints = [=](int i) { return reinterpret_cast<const int*>(addresses[i]); };
+  const Stencil<T> stencil = {grid, n_rows / i64(grid.count()), reals(0), ints(1), ints(2), reals(3), reals(4)};
+  adjoint ? stencil.adjoint() : stencil.forward();
+}
 
 }  // namespace ngpnet::cpu

@@ -9,16 +9,16 @@
 
 namespace ngpnet::cpu {
 
-enum class StageKind : int {
+enum class StageKind {
   Adam, SGD, Novograd, Shampoo, Frozen,
   Average, Batched, Composite, Ema, ExponentialDecay, Lookahead,
 };
 
 // In an array, in which its nested stages follow it.
-struct Stage {
+struct OptimizerStage {
   StageKind kind;
   int settings_offset, arrays_offset;
-  int averages, has_short_counts;
+  bool averages, has_short_counts;
   int n_nested, tree_size;
 };
 
@@ -47,7 +47,7 @@ template <class Count> struct AdamArrays {
 
 // One stage's turn, on the parameters [begin, end) of its buffers.
 struct StageStep {
-  const Stage& stage;
+  const OptimizerStage& stage;
   OptimizerBuffers buffers;
   Turn turn;
   const float* gradients;
@@ -75,7 +75,7 @@ struct StageStep {
     return buffers.state->settings<Settings>(stage.settings_offset);
   }
   template <class T = float> T* array(int offset) const { return buffers.array<T>(stage.arrays_offset + offset); }
-  const Stage& nested() const { return (&stage)[1]; }
+  const OptimizerStage& nested() const { return (&stage)[1]; }
   OptimizerBuffers below() const { return below_average(buffers, stage.arrays_offset, nested().averages); }
 
   void run_nested(const OptimizerBuffers& its_buffers, Turn its_turn, const float* its_gradients) const {
@@ -156,7 +156,7 @@ struct StageStep {
   }
 
   void composite() const {
-    const Stage* child = &nested();
+    const OptimizerStage* child = &nested();
     for (int i = 0; i < stage.n_nested; ++i, child += child->tree_size) {
       const Slice& slice = (&settings<Slice>())[i];
       const i64 base = slice.base();

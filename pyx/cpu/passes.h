@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../slots.h"
+#include "slots.h"  // which setup.py writes
 #include "sweep.h"
 
 namespace ngpnet::cpu {

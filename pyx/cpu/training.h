@@ -5,10 +5,10 @@
 #include <atomic>
 #include <cstdint>
 
-#include "../slots.h"
 #include "optimizer_stages.h"
 #include "parallel.h"
 #include "simd.h"
+#include "slots.h"
 
 namespace ngpnet::cpu {
 
@@ -44,8 +44,8 @@ inline bool all_finite(const float* values, i64 n) {
   return finite;
 }
 
-// `stages` is the tree as an array of `Stage`, parents first.
-inline void update(const uint64_t* slots, ParameterCounts sizes, const void* stages) noexcept {
+// `stages` is the tree as an array, parents first.
+inline void update(const uint64_t* slots, ParameterCounts sizes, const OptimizerStage* stages) noexcept {
   const auto floats = [&](Slot slot) { return reinterpret_cast<float*>(slots[slot]); };
   TrainingState& state = training_state(slots);
   state.skips_step = !all_finite(floats(SLOT_DPARAMS), sizes.n_params);
@@ -53,8 +53,7 @@ inline void update(const uint64_t* slots, ParameterCounts sizes, const void* sta
     const OptimizerBuffers buffers = {&state, floats(SLOT_PARAMS), floats(SLOT_INFERENCE_PARAMS),
                                       reinterpret_cast<char*>(slots[SLOT_OPTIMIZER]), u64(sizes.capacity),
                                       u64(sizes.n_network_params)};
-    StageStep{*static_cast<const Stage*>(stages), buffers, root_turn(state), floats(SLOT_DPARAMS), 0, sizes.n_params}
-        .run();
+    StageStep{*stages, buffers, root_turn(state), floats(SLOT_DPARAMS), 0, sizes.n_params}.run();
   }
   state.count_step();
 }

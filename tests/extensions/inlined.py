@@ -3,7 +3,7 @@
 import re
 
 from ngpnet._runtime.device import get_device
-from ngpnet._runtime.program import Program
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 
 WARPS, BLOCKS = 2, 2
@@ -64,7 +64,7 @@ def user_kernel(header, body, words, shared_bytes):
 def launch(device, kernel, values):
     slots = {Slot(Slot.X + i): int(value or 0) for i, value in enumerate(values)}
     one = Launch(kernel, Blocks(fixed=BLOCKS), tuple(map(Argument, slots)))
-    Program(Plan(Schedule((one,), TILE_ROWS)), device).run(slots)
+    GpuProgram(Plan(Schedule((one,), TILE_ROWS)), device).run(slots)
 
 
 def kernel_of(field, backend, ddparams):

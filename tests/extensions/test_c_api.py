@@ -211,7 +211,7 @@ def test_each_thread_has_its_own_error_text(pair):
 
 def test_a_holder_outlives_the_python_object():
     subject, field = through_table(SMALL, "cpu", "cpu")
-    batch, cpu, python_object = subject.batch(50), field.cpu, weakref.ref(field)
+    batch, runner, python_object = subject.batch(50), field._runner, weakref.ref(field)
     expected = subject.forward(batch)
     caller().retain(subject.field.address)
     field.close()
@@ -221,10 +221,10 @@ def test_a_holder_outlives_the_python_object():
     through_table(SMALL, "cpu", "cpu")  # lending another table frees those without a holder
     assert_same_bits(subject.forward(batch), expected)
 
-    references = sys.getrefcount(cpu)
+    references = sys.getrefcount(runner)
     caller().release(subject.field.address)
     through_table(SMALL, "cpu", "cpu")
-    assert sys.getrefcount(cpu) == references - 1
+    assert sys.getrefcount(runner) == references - 1
 
 
 def test_no_function_needs_the_gil(pair):

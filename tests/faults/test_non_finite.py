@@ -76,7 +76,8 @@ def remembered(trainer):
     """The weights and the optimizer's state."""
     weights = {"params": trainer.model.get_params()}
     weights["inference_params"] = trainer.model.inference_params.numpy()
-    state = {k: np.concatenate([*t.read()]) for k, t in trainer._memory.tensors().items()}
+    tensors = trainer._optimizer.memory.tensors()
+    state = {k: np.concatenate([*t.read()]) for k, t in tensors.items()}
     return weights | {k: a for k, a in state.items() if k.startswith("optimizer")}
 
 

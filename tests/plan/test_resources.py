@@ -2,7 +2,7 @@
 
 import pytest
 
-from ngpnet._runtime.program import workspace_bytes
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.config import limits as config_limits
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
@@ -39,7 +39,7 @@ def test_scratch_and_shared_memory_are_bounded(name, card, precision):
     spec = FieldSpec(build_layout(parse_field(*FIELDS[name])), precision, "float32", "float32")
     for request in PASSES:
         plan = plan_pass(spec, CARDS[card], request)
-        assert workspace_bytes(plan, 2**32) < 2**30
+        assert GpuProgram(plan, "cpu").workspace_bytes(2**32) < 2**30
         for schedule in filter(None, (plan.small, plan.large)):
             for launch in schedule.launches:
                 assert launch.kernel.shared_bytes <= CARDS[card].shared_bytes

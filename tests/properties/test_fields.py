@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ngpnet._runtime.program import workspace_bytes
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_gradient, plan_objective_gradient, plan_pass
@@ -77,7 +77,7 @@ def test_every_config_has_plans_that_fit_each_card(case, output_dtype, param_dty
             if layout.n_output_dims <= 4:  # its plan has a sweep for each output
                 plans.append(plan_objective_gradient(training, card, "L2", Terms.ALL))
         for plan in plans:
-            assert workspace_bytes(plan, 2**32) < 2**30
+            assert GpuProgram(plan, "cpu").workspace_bytes(2**32) < 2**30
             for schedule in filter(None, (plan.small, plan.large)):
                 for launch in schedule.launches:
                     assert launch.kernel.shared_bytes <= card.shared_bytes

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ngpnet import DeviceArray, Field, Stream
-from ngpnet._runtime.program import Program
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 from tests.runtime.graphs import Graph
 
@@ -50,7 +50,7 @@ def expected(field, params):
 def stall(device):
     """Keeps a stream busy for a fifth of a second or so, so that a missing wait shows."""
     launch = Launch(Kernel("stall", STALL, 1), Blocks(1), (Argument(Slot.ZERO, 400_000_000),))
-    program = Program(Plan(Schedule((launch,), 64)), device)
+    program = GpuProgram(Plan(Schedule((launch,), 64)), device)
     return lambda stream: program.run({}, stream)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ngpnet
-from ngpnet._runtime.program import Program, workspace_bytes
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.jit.gpu import DRIVER_FUNCTIONS
 from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
 from tests.runtime.recording import PYX, Recorder
@@ -23,14 +23,17 @@ def launch(*arguments, blocks=ONE_BLOCK, **options):
 
 def run(recorder, launches, slots, *, workspace=0, **sizes):
     recorder.n_words = len(launches[0].arguments)
-    program = Program(Plan(Schedule(tuple(launches), 128, **sizes)), recorder.device)
+    program = GpuProgram(Plan(Schedule(tuple(launches), 128, **sizes)), recorder.device)
     program.run(slots, workspace=workspace)
     return [each.words for each in recorder.launches]
 
 
-def test_c_slots_match_python():
-    in_c = re.findall(r"^  SLOT_(\w+),", (PYX / "slots.h").read_text(), re.MULTILINE)
-    assert list(enumerate(in_c)) == [(slot.value, slot.name) for slot in Slot]
+def test_c_slots_match_python(recorder):
+    values = {slot: 100 + slot for slot in Slot if slot >= Slot.N}
+    assert run(recorder, [launch(*map(Argument, values))], values) == [list(values.values())]
+    for slot in (Slot.N - 1, len(Slot)):
+        with pytest.raises(ValueError, match="not the caller's to set"):
+            run(recorder, [launch()], {slot: 1})
 
 
 def test_table_is_filled_in_the_order_of_its_members():
@@ -80,11 +83,11 @@ def test_regimes_and_their_workspace(recorder):
     small = Schedule((launch(Argument(Slot.ZERO, 1)),), 128, scratch_fixed=5000)
     large = Schedule((launch(Argument(Slot.ZERO, 2)),), 640, 100, scratch_per_tile=1000)
     plan = Plan(large, small, small_rows=100)
-    program = Program(plan, recorder.device)
+    program = GpuProgram(plan, recorder.device)
     for n in (100, 101):
         program.run({Slot.N: n})
     assert [each.words for each in recorder.launches] == [[1], [2]]
-    sizes = [workspace_bytes(plan, n) - 255 for n in (0, 101, 257, 640, 10**9)]
+    sizes = [GpuProgram(plan, "cpu").workspace_bytes(n) - 255 for n in (0, 101, 257, 640, 10**9)]
     assert sizes == [5000, 5000, 5100, 10100, 10100]
 
 
@@ -97,7 +100,8 @@ def test_workspace_is_aligned_and_replaces_the_pool(recorder, workspace, scratch
 
 def test_a_warm_run_only_enqueues(recorder):
     plan = Plan(Schedule((launch(),), 128, scratch_fixed=64))
-    program, stream = Program(plan, recorder.device), ngpnet.Stream(recorder.device)
+    program, stream = GpuProgram(plan, recorder.device), ngpnet.Stream(recorder.device)
+    program.run({Slot.N: 1}, stream)
     recorder.calls.clear()
     program.run({Slot.N: 200}, stream)
     work = [name for name, _ in recorder.calls if not name.startswith(("context", "exchange"))]
@@ -177,7 +181,7 @@ def test_a_real_kernel_from_several_threads_and_streams(device):
     )
     kernel = Kernel("number_rows", NUMBER_ROWS, 64, shared_bytes=60000)
     launches = (Launch(kernel, Blocks(per_group=1), arguments, starts_early=True),)
-    program = Program(Plan(Schedule(launches, 128, scratch_fixed=1024)), device)
+    program = GpuProgram(Plan(Schedule(launches, 128, scratch_fixed=1024)), device)
 
     def work(seed):
         y = ngpnet.DeviceArray(300, "uint32", device)

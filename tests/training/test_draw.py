@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ngpnet
-from ngpnet._runtime.program import Program
+from ngpnet._runtime.program import GpuProgram
 from ngpnet.optimizers.plans import with_drawn_rows
 from ngpnet.plan.program import Plan, Schedule, Slot
 from tests.training.setups import drawn_rows, on_device, small_trainer, smooth_data
@@ -20,7 +20,9 @@ def test_the_kernel_copies_the_same_rows_of_arrays_of_any_width(device, n):
 
     slots = {slot: array.ptr for slot, array in zip(widths, arrays, strict=True)}
     slots |= {Slot.N: n, Slot.DATASET_ROWS: 1001, Slot.STATE: seed.ptr}
-    Program(with_drawn_rows(Plan(Schedule((), 512)), widths), device).run(slots, None, scratch.ptr)
+    GpuProgram(with_drawn_rows(Plan(Schedule((), 512)), widths), device).run(
+        slots, None, scratch.ptr
+    )
 
     rows, padding = drawn_rows(5, 0, n, 1001), ((0, 64 * tiles - n), (0, 0))
     expected = [np.pad(data[rows], padding, constant_values=-1).ravel() for data in datasets]

@@ -1,0 +1,98 @@
+"""Declares a field's buffers and passes, for `Field`, the C table and the operators alike.
+
+A variant is a pass with one set of its optional buffers, and has a program of its own. Its number
+is the pass's position in `PASSES`, followed by a bit for each of `OPTIONAL`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from itertools import product
+from typing import NamedTuple
+
+from ngpnet.plan.program import Slot
+from ngpnet.plan.request import FieldSpec, Pass
+
+Passes = str | Pass | Iterable[str | Pass] | None
+
+_INPUTS = (Slot.X, Slot.PARAMS, Slot.SAVED)
+_GRADIENTS = (Slot.DY, Slot.DX, Slot.DPARAMS)
+TANGENTS = (Slot.DDX, Slot.DDPARAMS)  # a pass that takes these has no work without one of them
+PASSES = {
+    "forward": (*_INPUTS, Slot.Y),
+    "backward": (*_INPUTS, *_GRADIENTS),
+    "double_backward": (*_INPUTS, *_GRADIENTS, *TANGENTS, Slot.DDY),
+}
+PASS_NAMES = tuple(PASSES)
+OPTIONAL = {flag.name: Slot[flag.name.upper()] for flag in fields(Pass)[1:]}
+
+
+class Buffer(NamedTuple):
+    """`[n, width]`, or `[width]` unless it is `per_row`."""
+
+    width: int
+    dtype: str = "float32"
+    per_row: bool = True
+    is_result: bool = False
+
+
+def field_buffers(spec: FieldSpec) -> dict[Slot, Buffer]:
+    """All but SAVED, whose contents are the planner's."""
+    layout = spec.layout
+    inputs, outputs = Buffer(layout.n_input_dims), Buffer(layout.n_output_dims, spec.output_dtype)
+    weights = Buffer(layout.n_params, per_row=False)
+    read = {
+        Slot.X: inputs,
+        Slot.DDX: inputs,
+        Slot.DY: outputs,
+        Slot.PARAMS: weights._replace(dtype=spec.param_dtype),
+        Slot.DDPARAMS: weights,
+    }
+    written = {Slot.Y: outputs, Slot.DX: inputs, Slot.DPARAMS: weights, Slot.DDY: outputs}
+    return read | {slot: buffer._replace(is_result=True) for slot, buffer in written.items()}
+
+
+def number_of(request: Pass) -> int:
+    bits = sum(bool(getattr(request, flag)) << i for i, flag in enumerate(OPTIONAL))
+    return PASS_NAMES.index(request.name) << len(OPTIONAL) | bits
+
+
+def pass_of(variant: int) -> Pass:
+    present = {flag: bool(variant >> i & 1) for i, flag in enumerate(OPTIONAL)}
+    return Pass(PASS_NAMES[variant >> len(OPTIONAL)], **present)
+
+
+def select_variants(passes: Passes, can_save: bool, has_params: bool) -> list[int]:
+    """Those that `passes` names (None: all), less those in which no kernel would run."""
+    if passes is None:
+        passes = PASS_NAMES
+    elif isinstance(passes, str | Pass):
+        passes = [passes]
+    requests = (
+        replace(
+            request,
+            saved=request.saved and can_save,
+            dparams=request.dparams and has_params,
+            ddparams=request.ddparams and has_params,
+        )
+        for selection in passes
+        for request in _expanded(selection)
+    )
+    return [number_of(request) for request in dict.fromkeys(requests) if _has_work(request)]
+
+
+def _expanded(selection: str | Pass) -> Iterator[Pass]:
+    name = selection.name if isinstance(selection, Pass) else selection
+    if name not in PASS_NAMES:
+        raise ValueError(f"passes names {name!r}, but may name only {', '.join(PASS_NAMES)}")
+    if isinstance(selection, Pass):
+        yield selection
+        return
+    flags = [flag for flag, slot in OPTIONAL.items() if slot in PASSES[name]]
+    for present in product((False, True), repeat=len(flags)):
+        yield Pass(name, **dict(zip(flags, present, strict=True)))
+
+
+def _has_work(request: Pass) -> bool:
+    if request.name == "double_backward" and not (request.ddx or request.ddparams):
+        return False
+    return request.name == "forward" or request.dx or request.dparams or request.ddy
