@@ -18,6 +18,8 @@ test: build
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/stubtest ngpnet._runtime --mypy-config-file pyproject.toml --ignore-disjoint-bases \
+		--allowlist tests/runtime/not_in_stubs.txt
 	$(BIN)/pytest -n auto
 	$(MAKE) wheel-test
 
