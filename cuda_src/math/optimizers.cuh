@@ -10,8 +10,7 @@ namespace ngpnet {
 
 constexpr float largest_float = 0x1.fffffep127f;
 
-// The head of a trainer's state block, which each optimizer stage's settings follow. The twin of
-// `TRAINING_STATE` in ngpnet/optimizers/state.py.
+// The head of a trainer's state block, which each optimizer stage's settings follow.
 struct TrainingState {
   u64 seed;  // of the next batch
   u64 steps;

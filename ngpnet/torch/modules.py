@@ -237,7 +237,7 @@ def from_model(model: Model, **options: Any) -> Module:
     else:
         module = NetworkWithInputEncoding(*dims, encoding, network, model.seed, **options)
     model.synchronize()
-    module.params.detach().copy_(torch.from_numpy(model._inference_params.numpy()))
+    module.params.detach().copy_(torch.from_numpy(model._weights.inference.numpy()))
     module.active_levels = model.active_levels
     return module
 
