@@ -8,8 +8,8 @@ from functools import cache
 from ngpnet.jit.headers import inline_headers
 from ngpnet.layout.parts import Reduction
 from ngpnet.plan.builder import Builder, Job
-from ngpnet.plan.encoding_source import describe_encoding
-from ngpnet.plan.layer_source import describe_layer, padded
+from ngpnet.plan.encoding import describe_encoding
+from ngpnet.plan.layers import describe_layer, padded
 from ngpnet.plan.request import DeviceLimits, FieldSpec
 from ngpnet.plan.source import struct
 from ngpnet.rounding import round_up

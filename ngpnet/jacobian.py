@@ -10,7 +10,7 @@ from ngpnet._runtime.field import Field, level_count
 from ngpnet._runtime.program import Program
 from ngpnet.batches import batch_rows
 from ngpnet.plan import plan_jacobian
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 
 
 class Jacobian:
@@ -30,18 +30,18 @@ class Jacobian:
             shape = (n, field.n_output_dims, field.n_input_dims)
             y = DeviceArray(shape[:2], "float32", field.device, pooled=True)
             dy_dx = DeviceArray(shape, "float32", field.device, pooled=True)
-            slots = {
-                Slot.N: n,
-                Slot.ACTIVE_LEVELS: level_count(active_levels),
-                Slot.X: call.read("x", x, x.shape, "float32"),
-                Slot.PARAMS: call.read("params", params, (field.n_params,), "float32"),
-                Slot.Y: call.write("y", y, shape[:2], "float32"),
-                Slot.DX: call.write("dy_dx", dy_dx, shape, "float32"),
+            bindings = {
+                Binding.N: n,
+                Binding.ACTIVE_LEVELS: level_count(active_levels),
+                Binding.X: call.read("x", x, x.shape, "float32"),
+                Binding.PARAMS: call.read("params", params, (field.n_params,), "float32"),
+                Binding.Y: call.write("y", y, shape[:2], "float32"),
+                Binding.DX: call.write("dy_dx", dy_dx, shape, "float32"),
             }
             if field.cpu is not None:
-                field.cpu.jacobian(slots)
-            elif slots[Slot.Y]:
-                self._program.run(slots, call.stream)
+                field.cpu.jacobian(bindings)
+            elif bindings[Binding.Y]:
+                self._program.run(bindings, call.stream)
         return y, dy_dx
 
     @cached_property

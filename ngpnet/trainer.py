@@ -16,7 +16,7 @@ from ngpnet.config.losses import check_loss_fits
 from ngpnet.model import Model, parameter_array
 from ngpnet.optimizers import Stage, parse_optimizer, plans
 from ngpnet.optimizers.memory import OptimizerMemory
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
 
 
@@ -182,7 +182,7 @@ def _make_plan(
     has_gradient: bool,
     has_update: bool,
     terms: Terms,
-    drawn_widths: Mapping[Slot, int],
+    drawn_widths: Mapping[Binding, int],
 ) -> Plan:
     """The plan of `step`, or of one of its halves."""
     if not has_gradient:

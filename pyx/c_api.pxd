@@ -33,8 +33,8 @@ cdef class CApi:
     cdef void abandon(self) noexcept
 
 
-cdef int variant_of(const uint64_t* slots) noexcept nogil
-cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* slots) noexcept nogil
+cdef int variant_of(const uint64_t* bindings) noexcept nogil
+cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* bindings) noexcept nogil
 
 
 cdef struct Claims:

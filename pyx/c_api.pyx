@@ -19,7 +19,7 @@ from ngpnet._runtime.spans cimport Span, add_span
 cdef dict DTYPES = {
     "float16": NGPNET_FLOAT16, "bfloat16": NGPNET_BFLOAT16, "float32": NGPNET_FLOAT32,
 }
-cdef int[6] OPTIONAL = [SLOT_SAVED, SLOT_DDX, SLOT_DDPARAMS, SLOT_DX, SLOT_DPARAMS, SLOT_DDY]
+cdef int[6] OPTIONAL = [BIND_SAVED, BIND_DDX, BIND_DDPARAMS, BIND_DX, BIND_DPARAMS, BIND_DDY]
 cdef (const char*)[3] KIND_NAMES = [b"forward", b"backward", b"double_backward"]
 
 # `release` may not touch a Python object. So a table whose address was given out stays here until
@@ -73,17 +73,17 @@ cdef int free_unheld() except -1:
     return 0
 
 
-cdef int variant_of(const uint64_t* slots) noexcept nogil:
+cdef int variant_of(const uint64_t* bindings) noexcept nogil:
     cdef int i, variant = 0
     for i in range(6):
-        variant |= (slots[OPTIONAL[i]] != 0) << i
+        variant |= (bindings[OPTIONAL[i]] != 0) << i
     return variant
 
 
-cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* slots) noexcept nogil:
+cdef int run_on_cpu(CpuField cpu, PassKind kind, const uint64_t* bindings) noexcept nogil:
     if kind == FORWARD:
-        return cpu.forward(slots)
-    return cpu.backward(slots) if kind == BACKWARD else cpu.double_backward(slots)
+        return cpu.forward(bindings)
+    return cpu.backward(bindings) if kind == BACKWARD else cpu.double_backward(bindings)
 
 
 # ---- The table's functions
@@ -152,7 +152,7 @@ cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
 # ---- Passes
 
 cdef int run(CApi api, PassKind kind, const NgpnetArguments* given) noexcept nogil:
-    cdef uint64_t slots[SLOT_COUNT]
+    cdef uint64_t bindings[BIND_COUNT]
     cdef Claims claims
     cdef int status = check_struct(given)
     if status:
@@ -160,18 +160,18 @@ cdef int run(CApi api, PassKind kind, const NgpnetArguments* given) noexcept nog
     cdef uint64_t prepared = api.prepared[<int>kind].load()
     if not prepared:
         return not_prepared(KIND_NAMES[<int>kind], 0)
-    read_slots(api, kind, given, slots, &claims)
-    status = check_present(api, kind, given, slots) or claims.status
-    if status or not (slots[SLOT_Y] or slots[SLOT_DX] or slots[SLOT_DPARAMS] or slots[SLOT_DDY]):
+    read_bindings(api, kind, given, bindings, &claims)
+    status = check_present(api, kind, given, bindings) or claims.status
+    if status or not (bindings[BIND_Y] or bindings[BIND_DX] or bindings[BIND_DPARAMS] or bindings[BIND_DDY]):
         return status
-    cdef bint has_tangents = slots[SLOT_DDX] or slots[SLOT_DDPARAMS]
+    cdef bint has_tangents = bindings[BIND_DDX] or bindings[BIND_DDPARAMS]
     if not (given.n and api.table.n_output_dims) or (kind == DOUBLE_BACKWARD and not has_tangents):
-        return write_zeros(api, given, slots)
-    cdef int variant = variant_of(slots)
+        return write_zeros(api, given, bindings)
+    cdef int variant = variant_of(bindings)
     if not prepared >> variant & 1:
         return not_prepared(KIND_NAMES[<int>kind], variant)
     if not api.place.is_gpu:
-        if run_on_cpu(api.cpu, kind, slots):
+        if run_on_cpu(api.cpu, kind, bindings):
             return fail(NGPNET_OUT_OF_MEMORY, b"no memory for %s", KIND_NAMES[<int>kind])
         return NGPNET_OK
 
@@ -181,41 +181,41 @@ cdef int run(CApi api, PassKind kind, const NgpnetArguments* given) noexcept nog
     if scratch:
         status = check_size(b"workspace", given.workspace_bytes, size) or claims.status
     cdef const Context* context = &api.place.context
-    return status or from_driver(context, execute(context, plan, slots, scratch, given.stream))
+    return status or from_driver(context, execute(context, plan, bindings, scratch, given.stream))
 
 
-cdef void read_slots(
-    CApi api, PassKind kind, const NgpnetArguments* given, uint64_t* slots, Claims* claims
+cdef void read_bindings(
+    CApi api, PassKind kind, const NgpnetArguments* given, uint64_t* bindings, Claims* claims
 ) noexcept nogil:
     cdef size_t output = item_bytes(api.table.output_dtype)
     cdef size_t param = item_bytes(api.table.param_dtype), n_params = api.table.n_params
     cdef size_t n_in = given.n * api.table.n_input_dims, n_out = given.n * api.table.n_output_dims
-    memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
+    memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
     claims.spans.count, claims.device, claims.status = 0, <void*>api.place, NGPNET_OK
-    slots[SLOT_N], slots[SLOT_SEED] = given.n, given.seed
-    slots[SLOT_ACCUMULATE] = given.accumulate != 0
-    slots[SLOT_ACTIVE_LEVELS] = INT32_MAX
+    bindings[BIND_N], bindings[BIND_SEED] = given.n, given.seed
+    bindings[BIND_ACCUMULATE] = given.accumulate != 0
+    bindings[BIND_ACTIVE_LEVELS] = INT32_MAX
     if given.limit_levels:
-        slots[SLOT_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
-    slots[SLOT_ROW_LIMIT] = claim(claims, b"row_limit", given.row_limit, 1, 4, False)
-    slots[SLOT_X] = claim(claims, b"x", given.x, n_in, 4, False)
-    slots[SLOT_PARAMS] = claim(claims, b"params", given.params, n_params, param, False)
+        bindings[BIND_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
+    bindings[BIND_ROW_LIMIT] = claim(claims, b"row_limit", given.row_limit, 1, 4, False)
+    bindings[BIND_X] = claim(claims, b"x", given.x, n_in, 4, False)
+    bindings[BIND_PARAMS] = claim(claims, b"params", given.params, n_params, param, False)
     cdef size_t size = saved_size(api, given.n)
-    slots[SLOT_SAVED] = aligned(claim(claims, b"saved", given.saved, size, 1, kind == FORWARD))
+    bindings[BIND_SAVED] = aligned(claim(claims, b"saved", given.saved, size, 1, kind == FORWARD))
     if kind == FORWARD:
-        slots[SLOT_Y] = claim(claims, b"y", given.y, n_out, output, True)
+        bindings[BIND_Y] = claim(claims, b"y", given.y, n_out, output, True)
         return
-    slots[SLOT_DY] = claim(claims, b"dy", given.dy, n_out, output, False)
-    slots[SLOT_DX] = claim(claims, b"dx", given.dx, n_in, 4, True)
-    slots[SLOT_DPARAMS] = claim(claims, b"dparams", given.dparams, n_params, 4, True)
+    bindings[BIND_DY] = claim(claims, b"dy", given.dy, n_out, output, False)
+    bindings[BIND_DX] = claim(claims, b"dx", given.dx, n_in, 4, True)
+    bindings[BIND_DPARAMS] = claim(claims, b"dparams", given.dparams, n_params, 4, True)
     if kind == DOUBLE_BACKWARD:
-        slots[SLOT_DDX] = claim(claims, b"ddx", given.ddx, n_in, 4, False)
-        slots[SLOT_DDPARAMS] = claim(claims, b"ddparams", given.ddparams, n_params, 4, False)
-        slots[SLOT_DDY] = claim(claims, b"ddy", given.ddy, n_out, output, True)
+        bindings[BIND_DDX] = claim(claims, b"ddx", given.ddx, n_in, 4, False)
+        bindings[BIND_DDPARAMS] = claim(claims, b"ddparams", given.ddparams, n_params, 4, False)
+        bindings[BIND_DDY] = claim(claims, b"ddy", given.ddy, n_out, output, True)
 
 
 cdef int check_present(
-    CApi api, PassKind kind, const NgpnetArguments* given, const uint64_t* slots
+    CApi api, PassKind kind, const NgpnetArguments* given, const uint64_t* bindings
 ) noexcept nogil:
     if given.n == 0:
         return NGPNET_OK
@@ -223,22 +223,23 @@ cdef int check_present(
         return null(b"x")
     if api.table.n_params and not given.params:
         return null(b"params")
-    if api.table.n_output_dims and not given.dy and (slots[SLOT_DX] or slots[SLOT_DPARAMS]):
+    if api.table.n_output_dims and not given.dy and (bindings[BIND_DX] or bindings[BIND_DPARAMS]):
         return null(b"dy")
-    if not slots[SLOT_SAVED]:
+    if not bindings[BIND_SAVED]:
         return NGPNET_OK
     if kind == FORWARD and not given.y:
         return invalid(b"%s is null, but is required to fill saved", b"y")
     return check_size(b"saved", given.saved_bytes, saved_size(api, given.n))
 
 
-cdef int write_zeros(CApi api, const NgpnetArguments* given, const uint64_t* slots) noexcept nogil:
+cdef int write_zeros(CApi api, const NgpnetArguments* given,
+                     const uint64_t* bindings) noexcept nogil:
     cdef size_t output = item_bytes(api.table.output_dtype)
-    cdef Address dparams = 0 if given.accumulate else slots[SLOT_DPARAMS]
+    cdef Address dparams = 0 if given.accumulate else bindings[BIND_DPARAMS]
     return (
-        zero(api, slots[SLOT_DX], 4 * given.n * api.table.n_input_dims, given.stream)
+        zero(api, bindings[BIND_DX], 4 * given.n * api.table.n_input_dims, given.stream)
         or zero(api, dparams, 4 * api.table.n_params, given.stream)
-        or zero(api, slots[SLOT_DDY], output * given.n * api.table.n_output_dims, given.stream)
+        or zero(api, bindings[BIND_DDY], output * given.n * api.table.n_output_dims, given.stream)
     )
 
 

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libcpp.vector cimport vector
 
-from ngpnet._runtime.driver cimport SLOT_COUNT, SLOT_N
+from ngpnet._runtime.driver cimport BIND_COUNT, BIND_N
 
 from threading import get_ident, main_thread
 
@@ -82,12 +82,12 @@ cdef extern from "cpu/passes.h" namespace "ngpnet::cpu" nogil:
         int64_t n_network_params
         Dtype output_dtype, param_dtype
 
-    bint forward(const Description&, const uint64_t* slots)
-    bint backward(const Description&, const uint64_t* slots)
-    bint double_backward(const Description&, const uint64_t* slots)
-    bint jacobian(const Description&, const uint64_t* slots)
-    bint gradient(const Description&, const uint64_t* slots, Loss, Poll)
-    bint objective_gradient(const Description&, const uint64_t* slots, Loss, Poll)
+    bint forward(const Description&, const uint64_t* bindings)
+    bint backward(const Description&, const uint64_t* bindings)
+    bint double_backward(const Description&, const uint64_t* bindings)
+    bint jacobian(const Description&, const uint64_t* bindings)
+    bint gradient(const Description&, const uint64_t* bindings, Loss, Poll)
+    bint objective_gradient(const Description&, const uint64_t* bindings, Loss, Poll)
 
 
 cdef int position(tuple names, str name) except -1:
@@ -185,25 +185,25 @@ cdef class CpuField:
         cdef Description* description = <Description*>self.description
         del description
 
-    cdef int forward(self, const uint64_t* slots) noexcept nogil:
-        return status(forward((<Description*>self.description)[0], slots))
+    cdef int forward(self, const uint64_t* bindings) noexcept nogil:
+        return status(forward((<Description*>self.description)[0], bindings))
 
-    cdef int backward(self, const uint64_t* slots) noexcept nogil:
-        return status(backward((<Description*>self.description)[0], slots))
+    cdef int backward(self, const uint64_t* bindings) noexcept nogil:
+        return status(backward((<Description*>self.description)[0], bindings))
 
-    cdef int double_backward(self, const uint64_t* slots) noexcept nogil:
-        return status(double_backward((<Description*>self.description)[0], slots))
+    cdef int double_backward(self, const uint64_t* bindings) noexcept nogil:
+        return status(double_backward((<Description*>self.description)[0], bindings))
 
-    cdef int gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil:
-        return status(gradient((<Description*>self.description)[0], slots, <Loss>loss, poll))
+    cdef int gradient(self, const uint64_t* bindings, int loss, Poll poll) noexcept nogil:
+        return status(gradient((<Description*>self.description)[0], bindings, <Loss>loss, poll))
 
-    cdef int objective_gradient(self, const uint64_t* slots, int loss, Poll poll) noexcept nogil:
+    cdef int objective_gradient(self, const uint64_t* bindings, int loss, Poll poll) noexcept nogil:
         cdef Description* description = <Description*>self.description
-        return status(objective_gradient(description[0], slots, <Loss>loss, poll))
+        return status(objective_gradient(description[0], bindings, <Loss>loss, poll))
 
-    def jacobian(self, dict slots):
-        """Writes Y, and `[n, outputs, inputs]` to DX. `slots` is as for `Program.run`."""
-        cdef vector[uint64_t] values = [slots.get(slot, 0) for slot in range(SLOT_COUNT)]
+    def jacobian(self, dict bindings):
+        """Writes Y, and `[n, outputs, inputs]` to DX. `bindings` is as for `Program.run`."""
+        cdef vector[uint64_t] values = [bindings.get(binding, 0) for binding in range(BIND_COUNT)]
         with nogil:
             finished = jacobian((<Description*>self.description)[0], values.data())
         if not finished:
@@ -221,9 +221,9 @@ cdef extern from "cpu/training.h" namespace "ngpnet::cpu" nogil:
     cdef cppclass ParameterCounts:
         int64_t n_params, n_network_params, capacity
 
-    void draw_rows(const uint64_t* slots, const float* dataset, int64_t width, float* batch)
-    void next_batch(const uint64_t* slots)
-    void update(const uint64_t* slots, ParameterCounts sizes, const void* stages)
+    void draw_rows(const uint64_t* bindings, const float* dataset, int64_t width, float* batch)
+    void next_batch(const uint64_t* bindings)
+    void update(const uint64_t* bindings, ParameterCounts sizes, const void* stages)
 
 
 cdef extern from "Python.h":
@@ -242,42 +242,43 @@ cdef class CpuTrainer:
         self.field, self.loss = field.cpu, LOSSES.index(loss)
         self.n_params, self.n_network_params = layout.n_params, layout.n_network_params
         self.capacity = capacity(layout.n_params)
-        self.stages = np.array([describe_stage(node) for node in optimizer.walk()], np.int32).tobytes()
+        self.stages = np.array([describe_stage(node) for node in optimizer.walk()],
+                               np.int32).tobytes()
 
-    cdef int gradient(self, uint64_t* slots, bint all_terms, dict drawn_widths) except -1:
-        """First replaces each array in `drawn_widths`, which is by slot, with its drawn rows."""
-        cdef int slot
+    cdef int gradient(self, uint64_t* bindings, bint all_terms, dict drawn_widths) except -1:
+        """First replaces each array in `drawn_widths`, which is by binding, with its drawn rows."""
+        cdef int binding
         cdef int64_t width
         cdef uintptr_t batch
         batches = []
-        for slot, width in drawn_widths.items():
-            batches.append(np.empty((slots[SLOT_N], width), np.float32))
+        for binding, width in drawn_widths.items():
+            batches.append(np.empty((bindings[BIND_N], width), np.float32))
             batch = batches[-1].ctypes.data
             with nogil:
-                draw_rows(slots, <const float*>slots[slot], width, <float*>batch)
-            slots[slot] = batch
+                draw_rows(bindings, <const float*>bindings[binding], width, <float*>batch)
+            bindings[binding] = batch
         # Only the main thread gets signals. At exit, taking the GIL would kill any other.
         cdef Poll poll = NULL
         if get_ident() == main_thread().ident:
             poll = poll_signals
         with nogil:
             if all_terms:
-                failed = self.field.objective_gradient(slots, self.loss, poll)
+                failed = self.field.objective_gradient(bindings, self.loss, poll)
             else:
-                failed = self.field.gradient(slots, self.loss, poll)
+                failed = self.field.gradient(bindings, self.loss, poll)
         if failed:
             raise_pending()
             raise MemoryError("no memory for the scratch of a training step")
-        next_batch(slots)
+        next_batch(bindings)
         return 0
 
-    cdef void apply(self, const uint64_t* slots) noexcept:
+    cdef void apply(self, const uint64_t* bindings) noexcept:
         cdef ParameterCounts sizes
         sizes.n_params, sizes.n_network_params = self.n_params, self.n_network_params
         sizes.capacity = self.capacity
         cdef const char* stages = self.stages
         with nogil:
-            update(slots, sizes, stages)
+            update(bindings, sizes, stages)
 
 
 cdef tuple describe_stage(node):

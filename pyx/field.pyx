@@ -104,14 +104,14 @@ cdef class Field:
         saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the field's values at `x` to `y`, and fills `saved`."""
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, FORWARD, n, x, params, saved, active_levels, seed, stream)
-        slots[SLOT_Y] = self.outputs(call, slots[SLOT_N], "y", y, True)
-        if slots[SLOT_SAVED] and not slots[SLOT_Y]:  # no plan fills `saved` alone
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(bindings, FORWARD, n, x, params, saved, active_levels, seed, stream)
+        bindings[BIND_Y] = self.outputs(call, bindings[BIND_N], "y", y, True)
+        if bindings[BIND_SAVED] and not bindings[BIND_Y]:  # no plan fills `saved` alone
             y = DeviceArray((n, self.n_output_dims), self.output_dtype, self.place, pooled=True)
-            slots[SLOT_Y] = self.outputs(call, slots[SLOT_N], "y", y, True)
-        if slots[SLOT_Y]:
-            self.run(call, slots, FORWARD, workspace)
+            bindings[BIND_Y] = self.outputs(call, bindings[BIND_N], "y", y, True)
+        if bindings[BIND_Y]:
+            self.run(call, bindings, FORWARD, workspace)
         call.finish()
 
     def backward(
@@ -119,13 +119,13 @@ cdef class Field:
         saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the gradients of `<dy, y>` to `dx` and `dparams`, or adds to `dparams`."""
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, BACKWARD, n, x, params, saved, active_levels, seed, stream)
-        self.gradients(call, slots, dy, dx, dparams, accumulate)
-        if not slots[SLOT_DY]:
-            self.write_zeros(call, slots)
-        elif slots[SLOT_DX] or slots[SLOT_DPARAMS]:
-            self.run(call, slots, BACKWARD, workspace)
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(bindings, BACKWARD, n, x, params, saved, active_levels, seed, stream)
+        self.gradients(call, bindings, dy, dx, dparams, accumulate)
+        if not bindings[BIND_DY]:
+            self.write_zeros(call, bindings)
+        elif bindings[BIND_DX] or bindings[BIND_DPARAMS]:
+            self.run(call, bindings, BACKWARD, workspace)
         call.finish()
 
     def double_backward(
@@ -137,43 +137,44 @@ cdef class Field:
         Writes dS/dx to `dx`, dS/dparams to `dparams` and dS/d(dy) to `ddy`. `ddy` alone is the
         forward-mode derivative, and needs no `dy`.
         """
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed, stream)
-        slots[SLOT_DDX] = self.inputs(call, slots[SLOT_N], "ddx", ddx, False)
-        slots[SLOT_DDPARAMS] = self.weights(call, "ddparams", ddparams, "float32", False)
-        slots[SLOT_DDY] = self.outputs(call, slots[SLOT_N], "ddy", ddy, True)
-        self.gradients(call, slots, dy, dx, dparams, accumulate)
-        if not (slots[SLOT_DDX] or slots[SLOT_DDPARAMS]) or not self.has_outputs(slots):
-            self.write_zeros(call, slots)
-        elif slots[SLOT_DX] or slots[SLOT_DPARAMS] or slots[SLOT_DDY]:
-            self.run(call, slots, DOUBLE_BACKWARD, workspace)
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(bindings, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed,
+                          stream)
+        bindings[BIND_DDX] = self.inputs(call, bindings[BIND_N], "ddx", ddx, False)
+        bindings[BIND_DDPARAMS] = self.weights(call, "ddparams", ddparams, "float32", False)
+        bindings[BIND_DDY] = self.outputs(call, bindings[BIND_N], "ddy", ddy, True)
+        self.gradients(call, bindings, dy, dx, dparams, accumulate)
+        if not (bindings[BIND_DDX] or bindings[BIND_DDPARAMS]) or not self.has_outputs(bindings):
+            self.write_zeros(call, bindings)
+        elif bindings[BIND_DX] or bindings[BIND_DPARAMS] or bindings[BIND_DDY]:
+            self.run(call, bindings, DOUBLE_BACKWARD, workspace)
         call.finish()
 
     cdef Call begin(
-        self, uint64_t* slots, PassKind kind, n, x, params, saved, active_levels, seed, stream
+        self, uint64_t* bindings, PassKind kind, n, x, params, saved, active_levels, seed, stream
     ):
         """Reads the arguments that all passes share."""
         self._check_open()
         cdef Call call = begin_call(self.place, self.stream if stream is None else stream)
-        memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
-        slots[SLOT_N] = row_count(n)
-        slots[SLOT_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
-        slots[SLOT_ACTIVE_LEVELS] = level_count(active_levels)
-        slots[SLOT_X] = self.inputs(call, slots[SLOT_N], "x", x, False)
-        slots[SLOT_PARAMS] = self.weights(call, "params", params, self.param_dtype, False)
-        require("x", slots[SLOT_X], slots[SLOT_N] != 0 and self.n_input_dims != 0)
-        require("params", slots[SLOT_PARAMS], slots[SLOT_N] != 0 and self.n_params != 0)
-        size = self.saved_size(slots[SLOT_N])
-        slots[SLOT_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
+        memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
+        bindings[BIND_N] = row_count(n)
+        bindings[BIND_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
+        bindings[BIND_ACTIVE_LEVELS] = level_count(active_levels)
+        bindings[BIND_X] = self.inputs(call, bindings[BIND_N], "x", x, False)
+        bindings[BIND_PARAMS] = self.weights(call, "params", params, self.param_dtype, False)
+        require("x", bindings[BIND_X], bindings[BIND_N] != 0 and self.n_input_dims != 0)
+        require("params", bindings[BIND_PARAMS], bindings[BIND_N] != 0 and self.n_params != 0)
+        size = self.saved_size(bindings[BIND_N])
+        bindings[BIND_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
         return call
 
-    cdef int gradients(self, Call call, uint64_t* slots, dy, dx, dparams, accumulate) except -1:
-        slots[SLOT_DY] = self.outputs(call, slots[SLOT_N], "dy", dy, False)
-        slots[SLOT_DX] = self.inputs(call, slots[SLOT_N], "dx", dx, True)
-        slots[SLOT_DPARAMS] = self.weights(call, "dparams", dparams, "float32", True)
-        slots[SLOT_ACCUMULATE] = bool(accumulate)
-        wanted = slots[SLOT_DX] != 0 or slots[SLOT_DPARAMS] != 0
-        return require("dy", slots[SLOT_DY], wanted and self.has_outputs(slots))
+    cdef int gradients(self, Call call, uint64_t* bindings, dy, dx, dparams, accumulate) except -1:
+        bindings[BIND_DY] = self.outputs(call, bindings[BIND_N], "dy", dy, False)
+        bindings[BIND_DX] = self.inputs(call, bindings[BIND_N], "dx", dx, True)
+        bindings[BIND_DPARAMS] = self.weights(call, "dparams", dparams, "float32", True)
+        bindings[BIND_ACCUMULATE] = bool(accumulate)
+        wanted = bindings[BIND_DX] != 0 or bindings[BIND_DPARAMS] != 0
+        return require("dy", bindings[BIND_DY], wanted and self.has_outputs(bindings))
 
     cdef Address inputs(self, Call call, int64_t n, str name, buffer, bint written) except? 1:
         return call.matrix(name, buffer, n, self.n_input_dims, "float32", written)
@@ -184,33 +185,33 @@ cdef class Field:
     cdef Address weights(self, Call call, str name, buffer, str dtype, bint written) except? 1:
         return call.matrix(name, buffer, FLAT, self.n_params, dtype, written)
 
-    cdef bint has_outputs(self, uint64_t* slots) noexcept:
-        return slots[SLOT_N] != 0 and self.n_output_dims != 0
+    cdef bint has_outputs(self, uint64_t* bindings) noexcept:
+        return bindings[BIND_N] != 0 and self.n_output_dims != 0
 
-    cdef int write_zeros(self, Call call, uint64_t* slots) except -1:
-        cdef int64_t n = slots[SLOT_N]
-        if slots[SLOT_DX]:
-            self.place.zero(slots[SLOT_DX], 4 * n * self.n_input_dims, call.raw_stream)
-        if slots[SLOT_DPARAMS] and not slots[SLOT_ACCUMULATE]:
-            self.place.zero(slots[SLOT_DPARAMS], 4 * self.n_params, call.raw_stream)
-        if slots[SLOT_DDY]:
+    cdef int write_zeros(self, Call call, uint64_t* bindings) except -1:
+        cdef int64_t n = bindings[BIND_N]
+        if bindings[BIND_DX]:
+            self.place.zero(bindings[BIND_DX], 4 * n * self.n_input_dims, call.raw_stream)
+        if bindings[BIND_DPARAMS] and not bindings[BIND_ACCUMULATE]:
+            self.place.zero(bindings[BIND_DPARAMS], 4 * self.n_params, call.raw_stream)
+        if bindings[BIND_DDY]:
             size = ITEM_BYTES[self.output_dtype] * n * self.n_output_dims
-            self.place.zero(slots[SLOT_DDY], size, call.raw_stream)
+            self.place.zero(bindings[BIND_DDY], size, call.raw_stream)
         return 0
 
-    cdef int run(self, Call call, uint64_t* slots, PassKind kind, workspace) except -1:
+    cdef int run(self, Call call, uint64_t* bindings, PassKind kind, workspace) except -1:
         if self.cpu is not None:
             call.bytes("workspace", workspace, 0, True)
             with nogil:
-                status = run_on_cpu(self.cpu, kind, slots)
+                status = run_on_cpu(self.cpu, kind, bindings)
             if status:
                 raise MemoryError(f"no memory for the scratch of {PASS_NAMES[kind]}")
             return 0
-        cdef Program program = self.program(kind, variant_of(slots))
-        size = with_room_to_align(scratch_bytes(&program.plan, slots[SLOT_N]))
+        cdef Program program = self.program(kind, variant_of(bindings))
+        size = with_room_to_align(scratch_bytes(&program.plan, bindings[BIND_N]))
         cdef Address scratch = call.bytes("workspace", workspace, size, True)
         with nogil:
-            status = execute(&self.place.context, &program.plan, slots, scratch, call.raw_stream)
+            status = execute(&self.place.context, &program.plan, bindings, scratch, call.raw_stream)
         return self.place.check(status, "enqueuing kernels")
 
     cdef Program program(self, PassKind kind, int variant):
@@ -343,7 +344,7 @@ cdef int64_t row_count(n) except -1:
 
 
 cpdef int level_count(active_levels) except -1:
-    """The value of `Slot.ACTIVE_LEVELS`. None, like any count past a grid's own, is all."""
+    """The value of `Binding.ACTIVE_LEVELS`. None, like any count past a grid's own, is all."""
     if active_levels is None or (type(active_levels) is int and active_levels > INT32_MAX):
         return INT32_MAX
     return min(integer_in("active_levels", active_levels, 0, UINT64_MAX), <uint64_t>INT32_MAX)

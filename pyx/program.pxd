@@ -13,7 +13,7 @@ cdef enum:
 
 
 cdef struct Argument:
-    int slot
+    int binding
     int64_t offset, per_tile, per_row
 
 
@@ -57,5 +57,5 @@ cdef inline Address aligned(Address address) noexcept nogil:
 cdef size_t scratch_bytes(const Plan* plan, int64_t n) noexcept nogil
 cdef size_t workspace_up_to(const Plan* plan, int64_t n) noexcept nogil
 cdef Status execute(
-    const Context* context, const Plan* plan, uint64_t* slots, Address workspace, Handle stream
+    const Context* context, const Plan* plan, uint64_t* bindings, Address workspace, Handle stream
 ) noexcept nogil

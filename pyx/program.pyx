@@ -17,15 +17,15 @@ cdef enum:
 
 
 cdef Status execute(
-    const Context* context, const Plan* plan, uint64_t* slots, Address workspace, Handle stream
+    const Context* context, const Plan* plan, uint64_t* bindings, Address workspace, Handle stream
 ) noexcept nogil:
-    """Enqueues one call, filling in the executor's `slots`.
+    """Enqueues one call, filling in the executor's `bindings`.
 
     `workspace` has `with_room_to_align(scratch_bytes)` bytes, or is 0 for scratch from the pool.
     """
     cdef Visit visit
     cdef Address pooled = 0
-    cdef int64_t n = slots[SLOT_N]
+    cdef int64_t n = bindings[BIND_N]
     cdef size_t size = scratch_bytes(plan, n)
     cdef Status status = enter(context, &visit)
     if status:
@@ -34,8 +34,8 @@ cdef Status execute(
         status = allocate_on(context, stream, with_room_to_align(size), &pooled, True)
         if status:
             return leave(context, &visit, status)
-    slots[SLOT_SCRATCH] = aligned(pooled or workspace)
-    status = run_chunks(&context.driver, schedule_for(plan, n), slots, stream)
+    bindings[BIND_SCRATCH] = aligned(pooled or workspace)
+    status = run_chunks(&context.driver, schedule_for(plan, n), bindings, stream)
     if pooled:
         freed = free_on(context, stream, pooled)
         status = status or freed
@@ -59,17 +59,17 @@ cdef inline const Schedule* schedule_for(const Plan* plan, int64_t n) noexcept n
 
 
 cdef Status run_chunks(
-    const DriverTable* driver, const Schedule* schedule, uint64_t* slots, Handle stream
+    const DriverTable* driver, const Schedule* schedule, uint64_t* bindings, Handle stream
 ) noexcept nogil:
-    cdef int64_t n = slots[SLOT_N], first_row = 0
+    cdef int64_t n = bindings[BIND_N], first_row = 0
     cdef bint is_last = False
     while not is_last:
         is_last = n - first_row <= schedule.chunk_rows
-        slots[SLOT_FIRST_ROW] = first_row
-        slots[SLOT_ROWS] = min(n - first_row, schedule.chunk_rows)
+        bindings[BIND_FIRST_ROW] = first_row
+        bindings[BIND_ROWS] = min(n - first_row, schedule.chunk_rows)
         for i in range(schedule.n_launches):
             if is_last or not schedule.launches[i].last_chunk_only:
-                status = run_launch(driver, &schedule.launches[i], slots, stream)
+                status = run_launch(driver, &schedule.launches[i], bindings, stream)
                 if status:
                     return status
         first_row += schedule.chunk_rows
@@ -77,9 +77,9 @@ cdef Status run_chunks(
 
 
 cdef Status run_launch(
-    const DriverTable* driver, const Launch* launch, const uint64_t* slots, Handle stream
+    const DriverTable* driver, const Launch* launch, const uint64_t* bindings, Handle stream
 ) noexcept nogil:
-    cdef int64_t rows = slots[SLOT_ROWS], first_row = slots[SLOT_FIRST_ROW], tiles = tiles_in(rows)
+    cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW], tiles = tiles_in(rows)
     cdef int64_t groups = (rows + launch.group_rows - 1) // launch.group_rows
     cdef int64_t blocks = launch.fixed_blocks + launch.blocks_per_group * groups
     blocks = min(blocks, launch.most_blocks)
@@ -91,8 +91,8 @@ cdef Status run_launch(
     cdef const Argument* argument
     for i in range(launch.n_arguments):
         argument = &launch.arguments[i]
-        words[i] = slots[argument.slot]
-        if words[i] or argument.slot < SLOT_N:
+        words[i] = bindings[argument.binding]
+        if words[i] or argument.binding < BIND_N:
             words[i] += argument.offset + argument.per_tile * tiles + argument.per_row * first_row
 
     cdef LaunchAttribute early
@@ -122,19 +122,19 @@ cdef class Program:
         discard(&self.plan.small)
         discard(&self.plan.large)
 
-    def run(self, dict slots, stream=None, Address workspace=0):
-        """Enqueues the plan with the given value for each `Slot`, and 0 for the others.
+    def run(self, dict bindings, stream=None, Address workspace=0):
+        """Enqueues the plan with the given value for each `Binding`, and 0 for the others.
 
         `workspace` is the address of `workspace_bytes(plan, n)` bytes, or 0 to use the pool.
         """
-        cdef uint64_t values[SLOT_COUNT]
+        cdef uint64_t values[BIND_COUNT]
         cdef Handle handle = stream_handle(self.device, stream)
-        cdef int slot
+        cdef int binding
         memset(values, 0, sizeof(values))
-        for slot, value in slots.items():
-            if not SLOT_N <= slot < SLOT_COUNT:
-                raise ValueError(f"slot {slot} is not the caller's to set")
-            values[slot] = value
+        for binding, value in bindings.items():
+            if not BIND_N <= binding < BIND_COUNT:
+                raise ValueError(f"binding {binding} is not the caller's to set")
+            values[binding] = value
         with nogil:
             status = execute(&self.device.context, &self.plan, values, workspace, handle)
         self.device.check(status, "enqueuing kernels")
@@ -184,7 +184,7 @@ cdef int translate(Schedule* to, schedule, Device device) except -1:
         made.n_arguments = len(launch.arguments)
         made.arguments = <Argument*>zeroed(made.n_arguments, sizeof(Argument))
         for i, each in enumerate(launch.arguments):
-            made.arguments[i] = Argument(each.slot, each.offset, each.per_tile, each.per_row)
+            made.arguments[i] = Argument(each.binding, each.offset, each.per_tile, each.per_row)
     return 0
 
 

@@ -26,34 +26,35 @@ def run_items(
 ):
     """Runs a field's pass once for each item. `runner` is its `Program`, or a `CpuField`.
 
-    `first` has the first item's slots. From one item to the next, they grow by `strides`.
+    `first` has the first item's bindings. From one item to the next, they grow by `strides`.
     """
-    cdef uint64_t slots[SLOT_COUNT]
-    cdef uint64_t steps[SLOT_COUNT]
-    cdef int slot
-    memset(slots, 0, sizeof(slots))
+    cdef uint64_t bindings[BIND_COUNT]
+    cdef uint64_t steps[BIND_COUNT]
+    cdef int binding
+    memset(bindings, 0, sizeof(bindings))
     memset(steps, 0, sizeof(steps))
-    for slot, value in first.items():
-        slots[slot], steps[slot] = value, strides.get(slot, 0)
+    for binding, value in first.items():
+        bindings[binding], steps[binding] = value, strides.get(binding, 0)
     for _ in range(n_items):
         if isinstance(runner, Program):
-            enqueue(call, runner, slots, workspace)
+            enqueue(call, runner, bindings, workspace)
         else:
-            compute(runner, name, slots)
-        for slot in range(SLOT_COUNT):
-            slots[slot] += steps[slot]
+            compute(runner, name, bindings)
+        for binding in range(BIND_COUNT):
+            bindings[binding] += steps[binding]
 
 
-cdef int enqueue(Call call, Program program, uint64_t* slots, Address workspace) except -1:
+cdef int enqueue(Call call, Program program, uint64_t* bindings, Address workspace) except -1:
     with nogil:
-        status = execute(&program.device.context, &program.plan, slots, workspace, call.raw_stream)
+        status = execute(&program.device.context, &program.plan, bindings, workspace,
+                         call.raw_stream)
     return program.device.check(status, "enqueuing kernels")
 
 
-cdef int compute(CpuField cpu, str name, const uint64_t* slots) except -1:
+cdef int compute(CpuField cpu, str name, const uint64_t* bindings) except -1:
     cdef PassKind kind = PASS_NAMES.index(name)
     with nogil:
-        status = run_on_cpu(cpu, kind, slots)
+        status = run_on_cpu(cpu, kind, bindings)
     if status:
         raise MemoryError(f"no memory for the scratch of {name}")
     return 0

@@ -8,22 +8,22 @@ from ngpnet._runtime.driver cimport Address
 
 cdef class Batch:
     cdef Call call
-    cdef uint64_t* slots
+    cdef uint64_t* bindings
     cdef int64_t n_input_dims, n_output_dims
     cdef bint capturing, has_n
     cdef int terms  # a `Terms`
-    cdef dict drawn_widths  # with `batch_size`, the floats in a row of each array, by slot
+    cdef dict drawn_widths  # with `batch_size`, the floats in a row of each array, by binding
 
     cdef int read(self, x, target, pdf, tuple options, n, batch_size) except -1
     cdef object placed(self, str name, buffer)
-    cdef int read_rows(self, int slot, str name, buffer, int64_t width) except -1
-    cdef int read_shaped(self, int slot, str name, buffer, tuple row_shape) except -1
+    cdef int read_rows(self, int binding, str name, buffer, int64_t width) except -1
+    cdef int read_shaped(self, int binding, str name, buffer, tuple row_shape) except -1
     cdef int read_weight(self, int term, weights, str target_name, bint has_target) except -1
     cdef int check_is_pointer(self, int term, value) except -1
 
 
 cdef Batch begin_batch(
-    Call call, uint64_t* slots, int64_t n_input_dims, int64_t n_output_dims, bint capturing
+    Call call, uint64_t* bindings, int64_t n_input_dims, int64_t n_output_dims, bint capturing
 )
 
 

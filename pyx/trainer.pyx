@@ -19,7 +19,7 @@ import numpy as np
 from ngpnet._runtime.array import DeviceArray
 from ngpnet.batches import batch_rows, upload
 from ngpnet.optimizers.state import LEARNING_RATE_OFFSET
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import Terms
 from ngpnet.terms import LossTerms, split_weights
 
@@ -39,7 +39,7 @@ cdef class Stepper:
     cdef View params, dparams, state, arrays
     cdef bint averages
     cdef int64_t n_input_dims, n_output_dims
-    cdef uint64_t constant_slots[SLOT_COUNT]
+    cdef uint64_t constant_bindings[BIND_COUNT]
     cdef dict programs  # by variant
     cdef LossCells losses
     cdef View workspace
@@ -58,10 +58,10 @@ cdef class Stepper:
         self.n_input_dims, self.n_output_dims = field.n_input_dims, field.n_output_dims
         self.params, self.dparams, self.averages = model.params, dparams, averages
         self.state, self.arrays = state, arrays
-        self.constant_slots[SLOT_PARAMS] = self.params.address
-        self.constant_slots[SLOT_DPARAMS] = dparams.address
-        self.constant_slots[SLOT_STATE] = state.address
-        self.constant_slots[SLOT_OPTIMIZER] = arrays.address
+        self.constant_bindings[BIND_PARAMS] = self.params.address
+        self.constant_bindings[BIND_DPARAMS] = dparams.address
+        self.constant_bindings[BIND_STATE] = state.address
+        self.constant_bindings[BIND_OPTIMIZER] = arrays.address
         self.programs, self.captured_workspaces = {}, []
         self.losses = LossCells(self.device)
 
@@ -72,33 +72,33 @@ cdef class Stepper:
 
         `options` holds `target_gradient` and the three weights.
         """
-        cdef uint64_t slots[SLOT_COUNT]
-        cdef Call call = self.begin(slots, stream)
+        cdef uint64_t bindings[BIND_COUNT]
+        cdef Call call = self.begin(bindings, stream)
         cdef bint capturing = self.device.is_capturing(call.raw_stream)
-        slots[SLOT_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
-        batch = begin_batch(call, slots, self.n_input_dims, self.n_output_dims, capturing)
+        bindings[BIND_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
+        batch = begin_batch(call, bindings, self.n_input_dims, self.n_output_dims, capturing)
         batch.read(x, target, pdf, options, n, batch_size)
-        cdef bint is_ordered = self.claim_weights(call, slots, capturing, call.views is not None)
+        cdef bint is_ordered = self.claim_weights(call, bindings, capturing, call.views is not None)
 
         cdef Loss loss = self.losses.take()
         loss.n_terms = MOST_TERMS if batch.terms == ALL else 1
         loss.is_captured, loss.is_unordered = capturing, not is_ordered
-        slots[SLOT_LOSS] = loss.address
-        if slots[SLOT_N] == 0:
+        bindings[BIND_LOSS] = loss.address
+        if bindings[BIND_N] == 0:
             self.device.zero(loss.address, 4 * loss.n_terms, call.raw_stream)
             self.device.zero(self.dparams.address, self.dparams.nbytes, call.raw_stream)
         else:
             drawn_widths = batch.drawn_widths or NOTHING_DRAWN
-            self.run(call, slots, True, updates, batch.terms, drawn_widths, capturing)
+            self.run(call, bindings, True, updates, batch.terms, drawn_widths, capturing)
         call.finish()
         return loss
 
     def apply(self, stream):
-        cdef uint64_t slots[SLOT_COUNT]
-        cdef Call call = self.begin(slots, stream)
+        cdef uint64_t bindings[BIND_COUNT]
+        cdef Call call = self.begin(bindings, stream)
         cdef bint capturing = self.device.is_capturing(call.raw_stream)
-        self.claim_weights(call, slots, capturing, True)
-        self.run(call, slots, False, True, VALUE, NOTHING_DRAWN, capturing)
+        self.claim_weights(call, bindings, capturing, True)
+        self.run(call, bindings, False, True, VALUE, NOTHING_DRAWN, capturing)
         call.finish()
 
     def set_learning_rate(self, float rate):
@@ -112,14 +112,14 @@ cdef class Stepper:
 
     # ---- Buffers
 
-    cdef Call begin(self, uint64_t* slots, stream):
+    cdef Call begin(self, uint64_t* bindings, stream):
         self.check_open()
-        memcpy(slots, self.constant_slots, sizeof(self.constant_slots))
-        slots[SLOT_INFERENCE_PARAMS] = (<View>self.model._inference_params).address
+        memcpy(bindings, self.constant_bindings, sizeof(self.constant_bindings))
+        bindings[BIND_INFERENCE_PARAMS] = (<View>self.model._inference_params).address
         return begin_call(self.device, stream)
 
     cdef bint claim_weights(
-        self, Call call, uint64_t* slots, bint capturing, bint has_arrays
+        self, Call call, uint64_t* bindings, bint capturing, bint has_arrays
     ) except -1:
         """Whether the shared stream, on which the host reads results, will wait for this call.
 
@@ -127,10 +127,10 @@ cdef class Stepper:
         events; the model is told instead.
         """
         cdef size_t size = self.params.nbytes
-        call.claim("params", slots[SLOT_PARAMS], size, 4, True)
-        call.claim("dparams", slots[SLOT_DPARAMS], size, 4, True)
-        if slots[SLOT_INFERENCE_PARAMS] != slots[SLOT_PARAMS]:
-            call.claim("inference_params", slots[SLOT_INFERENCE_PARAMS], size, 4, True)
+        call.claim("params", bindings[BIND_PARAMS], size, 4, True)
+        call.claim("dparams", bindings[BIND_DPARAMS], size, 4, True)
+        if bindings[BIND_INFERENCE_PARAMS] != bindings[BIND_PARAMS]:
+            call.claim("inference_params", bindings[BIND_INFERENCE_PARAMS], size, 4, True)
         if has_arrays:
             call.view("params", self.params)
         self.was_captured |= capturing
@@ -142,7 +142,7 @@ cdef class Stepper:
     # ---- Launching
 
     cdef int run(
-        self, Call call, uint64_t* slots, bint has_gradient, bint has_update, int terms,
+        self, Call call, uint64_t* bindings, bint has_gradient, bint has_update, int terms,
         dict drawn_widths, bint capturing,
     ) except -1:
         if has_update and self.rate_is_stale:
@@ -152,13 +152,13 @@ cdef class Stepper:
                 self.write_rate(call.raw_stream)
         if self.cpu is not None:
             if has_gradient:
-                self.cpu.gradient(slots, terms == ALL, drawn_widths)
+                self.cpu.gradient(bindings, terms == ALL, drawn_widths)
             if has_update:
-                self.cpu.apply(slots)
+                self.cpu.apply(bindings)
         else:
-            self.enqueue(call, slots, has_gradient, has_update, terms, drawn_widths)
+            self.enqueue(call, bindings, has_gradient, has_update, terms, drawn_widths)
         if has_update and not self.averages:
-            self.replace_average(slots[SLOT_INFERENCE_PARAMS], call.raw_stream)
+            self.replace_average(bindings[BIND_INFERENCE_PARAMS], call.raw_stream)
         return 0
 
     cdef int replace_average(self, Address inference, Handle stream) except -1:
@@ -168,19 +168,19 @@ cdef class Stepper:
         return 0
 
     cdef int enqueue(
-        self, Call call, uint64_t* slots, bint has_gradient, bint has_update, int terms,
+        self, Call call, uint64_t* bindings, bint has_gradient, bint has_update, int terms,
         dict drawn_widths,
     ) except -1:
         variant = has_gradient, has_update, terms, *drawn_widths
         cdef Program program = self.programs.get(variant)
         if program is None:
-            widths = {Slot(slot): width for slot, width in drawn_widths.items()}
+            widths = {Binding(binding): width for binding, width in drawn_widths.items()}
             plan = self.make_plan(has_gradient, has_update, Terms(terms), widths)
             program = self.programs[variant] = Program(plan, self.device)
-        cdef View workspace = self.workspace_for(program, slots[SLOT_N])
+        cdef View workspace = self.workspace_for(program, bindings[BIND_N])
         with nogil:
             status = execute(
-                &self.device.context, &program.plan, slots, workspace.address, call.raw_stream
+                &self.device.context, &program.plan, bindings, workspace.address, call.raw_stream
             )
         return self.device.check(status, "enqueuing kernels")
 
@@ -210,7 +210,8 @@ cdef class Stepper:
 
 
 cdef object ndarray = np.ndarray
-cdef tuple WEIGHT_NAMES = ("value_weights", "gradient_weights", "eikonal_weights")  # as in `Slot`
+cdef tuple WEIGHT_NAMES = ("value_weights", "gradient_weights",
+                           "eikonal_weights")  # as in `Binding`
 cdef uint64_t BITS_OF_ONE = 0x3F800000
 cdef int VALUE = Terms.VALUE, WEIGHTED_VALUE = Terms.WEIGHTED_VALUE, ALL = Terms.ALL
 
@@ -230,27 +231,28 @@ cdef class Batch:
             if not isinstance(x, View):
                 x = self.call.view("x", x)
             n = batch_rows(x.shape, self.n_input_dims)
-        self.slots[SLOT_N] = self.slots[SLOT_DATASET_ROWS] = integer_in("n", n, 0, 1ULL << ROW_BITS)
+        self.bindings[BIND_N] = self.bindings[BIND_DATASET_ROWS] = integer_in("n", n, 0,
+                                                                              1ULL << ROW_BITS)
         if batch_size is not None:
-            self.slots[SLOT_N] = integer_in("batch_size", batch_size, 1, 1ULL << ROW_BITS)
+            self.bindings[BIND_N] = integer_in("batch_size", batch_size, 1, 1ULL << ROW_BITS)
             self.drawn_widths = {}
-            if self.slots[SLOT_DATASET_ROWS] == 0:
+            if self.bindings[BIND_DATASET_ROWS] == 0:
                 raise ValueError("batch_size draws from the rows of x, but x has none")
 
         target_gradient, value_weights, gradient_weights, eikonal_weights = options
         self.terms = VALUE if value_weights is None else WEIGHTED_VALUE
         if is_given(target_gradient) or gradient_weights is not None or eikonal_weights is not None:
             self.terms = ALL
-        self.read_rows(SLOT_X, "x", x, self.n_input_dims)
+        self.read_rows(BIND_X, "x", x, self.n_input_dims)
         if is_given(target) or self.terms != ALL:
-            self.read_rows(SLOT_TARGET, "target", self.placed("target", target), self.n_output_dims)
+            self.read_rows(BIND_TARGET, "target", self.placed("target", target), self.n_output_dims)
         if is_given(pdf):
-            self.read_rows(SLOT_PDF, "pdf", self.placed("pdf", pdf), self.n_output_dims)
+            self.read_rows(BIND_PDF, "pdf", self.placed("pdf", pdf), self.n_output_dims)
         if is_given(target_gradient):
             row_shape = self.n_output_dims, self.n_input_dims
-            self.read_shaped(SLOT_TARGET_GRADIENT, "target_gradient", target_gradient, row_shape)
+            self.read_shaped(BIND_TARGET_GRADIENT, "target_gradient", target_gradient, row_shape)
 
-        self.slots[SLOT_VALUE_WEIGHT_BITS] = BITS_OF_ONE
+        self.bindings[BIND_VALUE_WEIGHT_BITS] = BITS_OF_ONE
         if self.terms != VALUE:
             self.read_weight(0, value_weights, "target", is_given(target))
             self.read_weight(1, gradient_weights, "target_gradient", is_given(target_gradient))
@@ -264,25 +266,25 @@ cdef class Batch:
             raise ValueError(f"{name} is a NumPy array, whose upload cannot be captured in a graph")
         return upload(name, buffer, self.call.device.name)
 
-    cdef int read_rows(self, int slot, str name, buffer, int64_t width) except -1:
-        cdef int64_t rows = self.slots[SLOT_DATASET_ROWS]
-        self.slots[slot] = self.call.matrix(name, buffer, rows, width, "float32", False)
-        if self.slots[slot] and self.drawn_widths is not None:
-            self.drawn_widths[slot] = width
-        return require(name, self.slots[slot], rows != 0 and width != 0)
+    cdef int read_rows(self, int binding, str name, buffer, int64_t width) except -1:
+        cdef int64_t rows = self.bindings[BIND_DATASET_ROWS]
+        self.bindings[binding] = self.call.matrix(name, buffer, rows, width, "float32", False)
+        if self.bindings[binding] and self.drawn_widths is not None:
+            self.drawn_widths[binding] = width
+        return require(name, self.bindings[binding], rows != 0 and width != 0)
 
-    cdef int read_shaped(self, int slot, str name, buffer, tuple row_shape) except -1:
+    cdef int read_shaped(self, int binding, str name, buffer, tuple row_shape) except -1:
         """An array may leave out the first axis of its rows, if that has length 1."""
         buffer = self.placed(name, buffer)
         if not is_array(buffer):
-            return self.read_rows(slot, name, buffer, math.prod(row_shape))
+            return self.read_rows(binding, name, buffer, math.prod(row_shape))
         view = self.call.view(name, buffer)
         if row_shape[0] == 1 and len(view.shape) <= len(row_shape):
             row_shape = row_shape[1:]
-        shape = self.slots[SLOT_DATASET_ROWS], *row_shape
-        self.slots[slot] = self.call.read(name, view, shape, "float32")
-        if self.slots[slot] and self.drawn_widths is not None:
-            self.drawn_widths[slot] = math.prod(row_shape)
+        shape = self.bindings[BIND_DATASET_ROWS], *row_shape
+        self.bindings[binding] = self.call.read(name, view, shape, "float32")
+        if self.bindings[binding] and self.drawn_widths is not None:
+            self.drawn_widths[binding] = math.prod(row_shape)
         return 0
 
     cdef int read_weight(self, int term, weights, str target_name, bint has_target) except -1:
@@ -293,14 +295,14 @@ cdef class Batch:
             self.check_is_pointer(term, buffer)
         if target_name and not has_target and (bits or buffer is not None):
             raise ValueError(f"{name} is given, but {target_name} is not")
-        self.slots[<int>SLOT_VALUE_WEIGHT_BITS + term] = bits
+        self.bindings[<int>BIND_VALUE_WEIGHT_BITS + term] = bits
         if buffer is not None:
-            self.read_shaped(<int>SLOT_VALUE_WEIGHTS + term, name, buffer, (1,))
+            self.read_shaped(<int>BIND_VALUE_WEIGHTS + term, name, buffer, (1,))
         return 0
 
     cdef int check_is_pointer(self, int term, value) except -1:
         """A large int may have been meant as a weight, and reading from it would be fatal."""
-        cdef size_t size = 4 * self.slots[SLOT_DATASET_ROWS]
+        cdef size_t size = 4 * self.bindings[BIND_DATASET_ROWS]
         if self.has_n and (size == 0 or value == known_pointers[term]):
             return 0
         if not (self.has_n and value < 2**63 and self.call.device.holds(value, size)):
@@ -313,10 +315,10 @@ cdef class Batch:
 
 
 cdef Batch begin_batch(
-    Call call, uint64_t* slots, int64_t n_input_dims, int64_t n_output_dims, bint capturing
+    Call call, uint64_t* bindings, int64_t n_input_dims, int64_t n_output_dims, bint capturing
 ):
     cdef Batch batch = Batch.__new__(Batch)
-    batch.call, batch.slots, batch.capturing = call, slots, capturing
+    batch.call, batch.bindings, batch.capturing = call, bindings, capturing
     batch.n_input_dims, batch.n_output_dims = n_input_dims, n_output_dims
     return batch
 

@@ -1,7 +1,7 @@
 // A warp's encoding of up to 16 rows, and its reverse sweep. Rows and columns are all in shared memory.
 #pragma once
 
-#include "kernels/assemble.cuh"
+#include "kernels/encoding/assemble.cuh"
 
 namespace ngpnet {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "device/warp_encoding.cuh"
-#include "kernels/boundary.cuh"
-#include "kernels/resident_layers.cuh"
+#include "kernels/network/boundary.cuh"
+#include "kernels/network/resident_layers.cuh"
 
 namespace ngpnet {
 
@@ -53,7 +53,7 @@ template <class Config> struct WarpNetwork {
   template <int L> NGPNET_FN Floats<Layer<L>::in> sweep(const Operands<Layer<L>::in>& a) {
     const Floats<Layer<L>::out> z = layers.template forward<L>(a, tangent_scale);
     Operands<Layer<L>::out> d;
-    if constexpr (L == last) d = seed(finish(z));
+    if constexpr (L == last) d = output_gradient(finish(z));
     else d = through_activation<L>(z);
     if (dparams) add_gradients<Layer<L>>(d, a);
     Floats<Layer<L>::in> p;
@@ -74,7 +74,7 @@ template <class Config> struct WarpNetwork {
   }
 
   // The gradient by the last layer's sums, and the scales for the way back.
-  NGPNET_FN Operands<out> seed(Floats<out> gradient) {
+  NGPNET_FN Operands<out> output_gradient(Floats<out> gradient) {
     const Sums<out> given = dy.template load<out>(rows, 0);
     assign(gradient, [&](int j, int h, int e) {
       const bool is_real = column_of_lane(j, e) < n_outputs && rows.of_lane(h) < rows.n;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/warp_network.cuh"
-#include "kernels/segment_input.cuh"
+#include "kernels/network/segment_input.cuh"
 
 namespace ngpnet {
 

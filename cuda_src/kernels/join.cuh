@@ -2,7 +2,7 @@
 // hands the finished gradient to the sink. Its last block does the same for the loss.
 #pragma once
 
-#include "kernels/scatter.cuh"
+#include "kernels/table_gradient/scatter.cuh"
 #include "kernels/sinks.cuh"
 
 namespace ngpnet {

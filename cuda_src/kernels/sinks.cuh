@@ -2,7 +2,7 @@
 // of which only the first `count` are real. The pass's last kernel ends with `close()`, in all threads.
 #pragma once
 
-#include "kernels/wrapper_stages.cuh"
+#include "kernels/optimizer/wrapper_stages.cuh"
 #include "tile/numbers.cuh"
 
 namespace ngpnet {

@@ -6,7 +6,7 @@
 // which is what a dual sweep gives from the input's tangent v and the seed (1, dy).
 #pragma once
 
-#include "kernels/slopes.cuh"
+#include "kernels/encoding/slopes.cuh"
 #include "math/objective.cuh"
 
 namespace ngpnet {

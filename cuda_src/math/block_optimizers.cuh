@@ -22,8 +22,8 @@ struct ParameterBlock {
 
 // The head of a blockwise stage's settings. The method's own follow it, and then the blocks.
 struct Blockwise {
-  u64 due_at;  // the trainer's step during which `turn` is to be taken
-  Turn turn;
+  u64 due_at;  // the trainer's step during which `info` is to be taken
+  StepInfo info;
   u64 array_offsets[9];  // in bytes; the first array holds the gradients
   u32 base;              // the parameter from which the stage counts
   u32 n_blocks, n_shares, blocks_offset;
@@ -32,10 +32,10 @@ struct Blockwise {
     return *reinterpret_cast<Blockwise*>(reinterpret_cast<char*>(state) + offset);
   }
 
-  // A skipped step, or a Batched stage above this one, may leave it without a turn.
-  NGPNET_FN void begin_turn(const TrainingState& state, Turn given) {
+  // A skipped step, or a Batched stage above this one, may leave it without a step.
+  NGPNET_FN void begin_step(const TrainingState& state, StepInfo given) {
     due_at = state.steps + 1;
-    turn = given;
+    info = given;
   }
   NGPNET_FN bool is_due(const TrainingState& state) const { return due_at == state.steps + 1; }
 };
@@ -63,7 +63,7 @@ template <class Settings> struct BlockStep {
   u32 index;
   Settings settings;
   ParameterBlock block;
-  Turn turn;
+  StepInfo info;
   float* weights;
 
   NGPNET_FN BlockStep(const Blockwise& stage, float* params, char* arrays, u32 index)
@@ -73,7 +73,7 @@ template <class Settings> struct BlockStep {
         settings(*reinterpret_cast<const Settings*>(&stage + 1)),
         block(reinterpret_cast<const ParameterBlock*>(reinterpret_cast<const char*>(&stage) +
                                                       stage.blocks_offset)[index]),
-        turn(stage.turn),
+        info(stage.info),
         weights(params + stage.base + block.first) {}
 
   NGPNET_FN float* array(int which, u64 at) const {
@@ -121,13 +121,13 @@ struct Novograd : BlockStep<NovogradSettings> {
 
     float squares = 0.f;
     for (u32 share = 0; share < team.share.count; ++share) squares += sums[share];
-    const float v = move_towards(sums[most_shares], squares, turn.step == 1 ? 1.f : 1.f - settings.beta2);
+    const float v = move_towards(sums[most_shares], squares, info.step == 1 ? 1.f : 1.f - settings.beta2);
     if (writes_moment) *second_moment = v;
-    const float scale = normaliser(v, settings.epsilon), share = turn.step == 1 ? 1.f : 1.f - settings.beta1;
+    const float scale = normaliser(v, settings.epsilon), share = info.step == 1 ? 1.f : 1.f - settings.beta1;
     float* const moments = array(FirstMoments, block.first);
     team.for_each(block.n_params, [&](u32 i) {
       const float m = moments[i] = move_towards(moments[i], scale * bounded_gradient(gradients[i]), share);
-      weights[i] = multiply_add(-turn.rate, m, settings.decay.apply(weights[i], turn.rate));
+      weights[i] = multiply_add(-info.rate, m, settings.decay.apply(weights[i], info.rate));
     });
   }
 };

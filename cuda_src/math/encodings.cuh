@@ -106,11 +106,11 @@ NGPNET_FN void encode_item(const Formula& formula, const S* x, Emit emit) {
 // The derivative of the sum of gradient(k) * output k by the item's input `axis`.
 template <FormulaKind Kind, class S, class Gradient>
 NGPNET_FN S item_input_gradient(const Formula& formula, const S* x, int axis, Gradient gradient) {
-  Dual<S> seeded[inputs_per_item(Kind)];
+  Dual<S> duals[inputs_per_item(Kind)];
   NGPNET_UNROLL
-  for (int d = 0; d < inputs_per_item(Kind); ++d) seeded[d] = {x[d], S(d == axis ? 1.f : 0.f)};
+  for (int d = 0; d < inputs_per_item(Kind); ++d) duals[d] = {x[d], S(d == axis ? 1.f : 0.f)};
   S sum = 0.f;
-  encode_item<Kind>(formula, seeded, [&](int k, Dual<S> output) { sum = sum + output.tangent * gradient(k); });
+  encode_item<Kind>(formula, duals, [&](int k, Dual<S> output) { sum = sum + output.tangent * gradient(k); });
   return sum;
 }
 

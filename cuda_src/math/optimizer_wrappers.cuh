@@ -10,44 +10,45 @@ struct ExponentialDecaySettings {
   u32 start, interval, end;
 
   // The rate has fallen once for each of start, start + interval, ... that the completed steps have reached.
-  NGPNET_FN Turn nested_turn(Turn turn) const {
-    const u32 completed = u32(least<u64>(turn.step - 1, end));
-    if (completed < start) return turn;
-    return {turn.step, turn.rate * exponential(log_base * (float((completed - start) / interval) + 1.f))};
+  NGPNET_FN StepInfo nested_info(StepInfo info) const {
+    const u32 completed = u32(least<u64>(info.step - 1, end));
+    if (completed < start) return info;
+    return {info.step, info.rate * exponential(log_base * (float((completed - start) / interval) + 1.f))};
   }
 };
 
 struct EmaSettings {
   float decay;  // -ln of the config's
 
-  NGPNET_FN float share(Turn turn) const { return debiased_share(decay, turn.step); }
+  NGPNET_FN float share(StepInfo info) const { return debiased_share(decay, info.step); }
 };
 
 // The mean of a ring of samples, which starts as zeros. Its sum has two parts: the samples of this lap
 // of the ring, and what is left of the previous lap's. So no rounding error outlasts two laps.
 struct AverageRule {
-  int slot;
+  int oldest;
   float share;
 
-  NGPNET_FN AverageRule(u32 n_samples, Turn turn) : slot((turn.step - 1) % n_samples), share(1.f / float(n_samples)) {}
+  NGPNET_FN AverageRule(u32 n_samples, StepInfo info)
+      : oldest((info.step - 1) % n_samples), share(1.f / float(n_samples)) {}
 
   NGPNET_FN float apply(float weight, float& sample, float& newer_sum, float& older_sum) const {
-    older_sum = (slot == 0 ? newer_sum : older_sum) - sample;
-    newer_sum = (slot == 0 ? 0.f : newer_sum) + weight;
+    older_sum = (oldest == 0 ? newer_sum : older_sum) - sample;
+    newer_sum = (oldest == 0 ? 0.f : newer_sum) + weight;
     sample = weight;
     return (older_sum + newer_sum) * share;
   }
 };
 
 struct BatchedRule {
-  Turn nested_turn;  // its step is 0 until the first group of batches is complete
+  StepInfo nested_info;  // its step is 0 until the first group of batches is complete
   bool starts_group, ends_group;
   float share;
 
-  NGPNET_FN BatchedRule(u32 n_batches, Turn turn)
-      : nested_turn{turn.step / n_batches, turn.rate},
-        starts_group((turn.step - 1) % n_batches == 0),
-        ends_group(turn.step % n_batches == 0),
+  NGPNET_FN BatchedRule(u32 n_batches, StepInfo info)
+      : nested_info{info.step / n_batches, info.rate},
+        starts_group((info.step - 1) % n_batches == 0),
+        ends_group(info.step % n_batches == 0),
         share(1.f / float(n_batches)) {}
 
   NGPNET_FN float add(float mean, float gradient) const {
@@ -60,8 +61,8 @@ struct LookaheadSettings {
   u32 n_steps;
 
   // Whether the slow and the fast weights meet before this step, and how far towards the fast ones.
-  NGPNET_FN bool meets(Turn turn) const { return (turn.step - 1) % n_steps == 0; }
-  NGPNET_FN float share(Turn turn) const { return turn.step == 1 ? 1.f : alpha; }
+  NGPNET_FN bool meets(StepInfo info) const { return (info.step - 1) % n_steps == 0; }
+  NGPNET_FN float share(StepInfo info) const { return info.step == 1 ? 1.f : alpha; }
 };
 
 // The parameters [begin, end) of a Composite's child. The child counts them from `base()`.
@@ -71,7 +72,7 @@ struct Slice {
   float rate;
 
   NGPNET_FN u64 base() const { return begin / 4 * 4; }
-  NGPNET_FN Turn nested_turn(Turn turn) const { return {turn.step, turn.rate * rate}; }
+  NGPNET_FN StepInfo nested_info(StepInfo info) const { return {info.step, info.rate * rate}; }
 
   NGPNET_FN OptimizerBuffers nested_buffers(const OptimizerBuffers& all) const {
     const u64 n_network_params = all.n_network_params - least(all.n_network_params, base());

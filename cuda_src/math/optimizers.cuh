@@ -34,12 +34,12 @@ struct TrainingState {
 
 // What a stage is told by its parent: which of its own steps this is, counting from 1, and at what
 // rate. Both follow from the trainer's state, so no stage has a counter that kernels could race on.
-struct Turn {
+struct StepInfo {
   u64 step;
   float rate;
 };
 
-NGPNET_FN Turn root_turn(const TrainingState& state) { return {state.steps + 1, state.learning_rate}; }
+NGPNET_FN StepInfo root_info(const TrainingState& state) { return {state.steps + 1, state.learning_rate}; }
 
 // Every array is 16-byte aligned, and padded to `capacity` parameters.
 struct OptimizerBuffers {
@@ -125,9 +125,9 @@ struct AdamRule {
   AdamSettings settings;
   float learning_rate, least_rate = 0.f, greatest_rate = largest_float;
 
-  NGPNET_FN AdamRule(const AdamSettings& settings, Turn turn) : settings(settings), learning_rate(turn.rate) {
+  NGPNET_FN AdamRule(const AdamSettings& settings, StepInfo info) : settings(settings), learning_rate(info.rate) {
     if (settings.adabound) {
-      const float age = float(turn.step), forgetting = 1.f - settings.beta2;
+      const float age = float(info.step), forgetting = 1.f - settings.beta2;
       least_rate = .1f - .1f / multiply_add(forgetting, age, 1.f);
       greatest_rate = .1f + .1f / (forgetting * age);
     }

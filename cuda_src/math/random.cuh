@@ -14,8 +14,8 @@ NGPNET_FN u32 pcg32_output(u64 seed, u64 draw) {
     increment *= multiplier + 1;
     multiplier *= multiplier;
   }
-  const u32 mixed = u32((state >> 18 ^ state) >> 27), turn = u32(state >> 59);
-  return mixed >> turn | mixed << (-turn & 31);
+  const u32 mixed = u32((state >> 18 ^ state) >> 27), rotation = u32(state >> 59);
+  return mixed >> rotation | mixed << (-rotation & 31);
 }
 
 // Output number `draw` of the SplitMix64 stream that starts at `seed`.

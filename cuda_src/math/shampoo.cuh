@@ -43,7 +43,7 @@ NGPNET_FN void refresh_root(const Team& team, u32 n, const float* statistic, flo
       return distance * distance;
     });
     if (!is_finite(error)) return;
-    // Convergence is quadratic, so one more turn of X reaches float32's precision.
+    // Convergence is quadratic, so one more iteration of X reaches float32's precision.
     const bool is_last = error < 1e-7f;
     multiply(x, t, is_last ? root : spare);
     if (is_last) return;
@@ -69,7 +69,7 @@ struct Shampoo : BlockStep<ShampooSettings> {
     if (phase == 0) update_moments(team);
     if (block.rows == 0) return;
     if (phase == 1) update_statistics(team);
-    if (turn.step > 1) {
+    if (info.step > 1) {
       if (phase == 1) multiply_from_left(team);
       if (phase == 2) multiply_from_right(team);
       if (phase == 3) move_matrix(team);
@@ -86,15 +86,15 @@ struct Shampoo : BlockStep<ShampooSettings> {
     float *const gradients = array(Gradients, block.first), *const momenta = matrix(Momenta);
     float *const first_moments = array(FirstMoments, block.first), *const second_moments =
                                                                        array(SecondMoments, block.first);
-    const float first_share = debiased_share(settings.beta1_decay, turn.step);
-    const float second_share = debiased_share(settings.beta2_decay, turn.step);
+    const float first_share = debiased_share(settings.beta1_decay, info.step);
+    const float second_share = debiased_share(settings.beta2_decay, info.step);
     team.for_each(block.n_params, [&](u32 i) {
       const float g = bounded_gradient(multiply_add(settings.l2_reg, weights[i], gradients[i]));
       const float m = first_moments[i] = move_towards(first_moments[i], g, first_share);
       const float v = second_moments[i] = move_towards(second_moments[i], g * g, second_share);
       const float momentum = bounded_gradient(m * normaliser(v, settings.epsilon));
       if (block.rows == 0) {
-        weights[i] = multiply_add(-turn.rate, momentum, settings.decay.apply(weights[i], turn.rate));
+        weights[i] = multiply_add(-info.rate, momentum, settings.decay.apply(weights[i], info.rate));
       } else {
         momenta[i] = momentum;
         gradients[i] = bounded_gradient(gradients[i]);
@@ -103,7 +103,7 @@ struct Shampoo : BlockStep<ShampooSettings> {
   }
 
   template <class Team> NGPNET_FN void update_statistics(const Team& team) const {
-    const float share = debiased_share(settings.statistics_decay, turn.step);
+    const float share = debiased_share(settings.statistics_decay, info.step);
     MatrixView source = {settings.statistics_of_momentum ? matrix(Momenta) : array(Gradients, block.first), columns(),
                          1};
     for (int right = 0; right < 2; ++right, source = source.transposed()) {
@@ -123,7 +123,7 @@ struct Shampoo : BlockStep<ShampooSettings> {
   template <class Team> NGPNET_FN void multiply_from_right(const Team& team) const {
     const MatrixView half = {matrix(HalfDirections), columns(), 1},
                      root = {array(Roots, square_at(true)), columns(), 1};
-    const float share = debiased_share(settings.direction_decay, turn.step);
+    const float share = debiased_share(settings.direction_decay, info.step);
     float* const directions = matrix(Directions);
     team.multiply(block.rows, columns(), columns(), half, root,
                   [=](u32 i, float value) { directions[i] = move_towards(directions[i], value, share); });
@@ -134,7 +134,7 @@ struct Shampoo : BlockStep<ShampooSettings> {
     const auto squares = [&](const float* values) {
       return team.alone().sum(block.n_params, [=](u32 i) { return values[i] * values[i]; });
     };
-    float rate = turn.rate;
+    float rate = info.rate;
     if (settings.keeps_norm) rate *= sqrtf(squares(matrix(Momenta))) * normaliser(squares(directions), 0.f);
     team.for_each(block.n_params, [&](u32 i) {
       weights[i] = multiply_add(-rate, directions[i], settings.decay.apply(weights[i], rate));
@@ -143,14 +143,14 @@ struct Shampoo : BlockStep<ShampooSettings> {
 
   // The groups take turns, so that each is due about every 10 steps, and every 200 from step 100.
   NGPNET_FN bool roots_are_due() const {
-    const u32 interval = greatest((turn.step < 100 ? 10u : 200u) / block.n_groups, 1u);
-    return turn.step == 1 || (turn.step % interval == 0 && turn.step / interval % block.n_groups == block.group);
+    const u32 interval = greatest((info.step < 100 ? 10u : 200u) / block.n_groups, 1u);
+    return info.step == 1 || (info.step % interval == 0 && info.step / interval % block.n_groups == block.group);
   }
 
   template <class Team> NGPNET_FN void update_root(const Team& team, bool right) const {
     const u32 n = right ? columns() : block.rows;
     float* const root = array(Roots, square_at(right));
-    if (turn.step == 1) team.for_each(n, [=](u32 i) { root[i * (n + 1)] = 1.f; });
+    if (info.step == 1) team.for_each(n, [=](u32 i) { root[i * (n + 1)] = 1.f; });
     refresh_root(team, n, array(Statistics, square_at(right)), settings.identity, array(Iterates, 4 * square_at(right)),
                  root);
   }

@@ -52,15 +52,15 @@ template <class T> NGPNET_FN T read(const T* address, Readers readers) {
   return readers == Readers::One ? load_streaming(address) : *address;
 }
 
-// Our own layout: [tile][plane][64 rows] of 32-bit words, each a float or two neighbouring 16-bit
-// columns. It coalesces both for a thread per row and for fragments. `Extra` planes end each tile.
-template <class T, int Width, int Extra = 0> struct Planes {
+// Our own layout: [tile][word column][64 rows] of 32-bit words, each a float or two neighbouring 16-bit
+// columns. It coalesces both for a thread per row and for fragments. `Extra` word columns end each tile.
+template <class T, int Width, int Extra = 0> struct TiledArray {
   static constexpr int per_word = 4 / sizeof(T);
-  static constexpr int n_planes = divide_up(Width, per_word);
+  static constexpr int row_words = divide_up(Width, per_word);
   u32* data;
 
-  NGPNET_FN u32* word(int row, int plane) const {
-    return data + (u32(row) / tile_rows * (n_planes + Extra) + plane) * tile_rows + u32(row) % tile_rows;
+  NGPNET_FN u32* word(int row, int word_column) const {
+    return data + (u32(row) / tile_rows * (row_words + Extra) + word_column) * tile_rows + u32(row) % tile_rows;
   }
   NGPNET_FN T& at(int row, int column) const {
     return reinterpret_cast<T*>(word(row, u32(column) / per_word))[u32(column) % per_word];
@@ -80,7 +80,7 @@ template <class T, int Width, int Extra = 0> struct Planes {
   // N columns of a tile, of whose cache lines each of its four warps fetches a quarter.
   template <int N = Width + Extra * per_word> NGPNET_FN void prefetch(Rows rows, int first_column = 0) const {
     const u32* first = word(rows.first & -tile_rows, first_column / per_word);
-    const int lines = 2 * least(divide_up(N, per_word), n_planes + Extra - first_column / per_word);
+    const int lines = 2 * least(divide_up(N, per_word), row_words + Extra - first_column / per_word);
     NGPNET_UNROLL
     for (int k = 0; k < divide_up(2 * N, 128 * per_word); ++k) {
       const int line = 128 * k + 4 * lane_index() + rows.first % tile_rows / warp_rows;
@@ -132,9 +132,9 @@ template <class T, int Width, int Extra = 0> struct Planes {
   }
 };
 
-// Planes that only fragments touch. Each eight hold the tile's words as [warp][lane][4], so that a lane
-// moves 16 bytes at a time and a warp whole cache lines.
-template <class T, int Width, int Extra = 0> struct FragmentPlanes : Planes<T, Width, Extra> {
+// An array that only fragments touch. Each eight word columns hold the tile's words as [warp][lane][4],
+// so that a lane moves 16 bytes at a time and a warp whole cache lines.
+template <class T, int Width, int Extra = 0> struct FragmentArray : TiledArray<T, Width, Extra> {
   static_assert(Width % 16 == 0);
 
   template <int N> NGPNET_FN Operand<T, N> load(Rows rows, int first_column, Readers readers = Readers::Several) const {
@@ -170,6 +170,6 @@ template <class T, int Width, int Extra = 0> struct FragmentPlanes : Planes<T, W
 };
 
 template <bool ForFragments, class T, int Width, int Extra = 0>
-using AnyPlanes = Choose<ForFragments, FragmentPlanes<T, Width, Extra>, Planes<T, Width, Extra>>;
+using AnyArray = Choose<ForFragments, FragmentArray<T, Width, Extra>, TiledArray<T, Width, Extra>>;
 
 }  // namespace ngpnet

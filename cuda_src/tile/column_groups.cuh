@@ -51,7 +51,7 @@ template <int Width> struct SignBits {
   }
 };
 
-// Columns of `ScaledPlanes` as they are stored, so that nothing waits for their loads until they are used.
+// Columns of `ScaledArray` as they are stored, so that nothing waits for their loads until they are used.
 template <class T, int N> struct ScaledOperand {
   Operand<T, N> values;
   RowScale scales[divide_up(N, group_width)];
@@ -76,12 +76,12 @@ template <class T, int N> struct ScaledOperand {
   }
 };
 
-// Planes of gradients or tangents. In float16, each row has an exponent for each group of 64
+// An array of gradients or tangents. In float16, each row has an exponent for each group of 64
 // columns, so that blocks which share a row need not agree on one. Accesses start at a group.
-template <class T, int Width, bool ForFragments = false> struct ScaledPlanes {
+template <class T, int Width, bool ForFragments = false> struct ScaledArray {
   static constexpr int n_groups = is_half<T> ? divide_up(Width, group_width) : 0;
-  using Storage = AnyPlanes<ForFragments, T, Width, n_groups>;
-  Storage planes;
+  using Storage = AnyArray<ForFragments, T, Width, n_groups>;
+  Storage array;
 
   // A scale that covers N columns.
   template <int N = Width> NGPNET_FN RowScale scale(Rows rows, int first_column = 0) const {
@@ -97,7 +97,7 @@ template <class T, int Width, bool ForFragments = false> struct ScaledPlanes {
   template <int N>
   NGPNET_FN ScaledOperand<T, N> fetch(Rows rows, int first_column, Readers readers = Readers::Several) const {
     ScaledOperand<T, N> x = {};
-    if (rows.any()) x.values = planes.template load<N>(rows, first_column, readers);
+    if (rows.any()) x.values = array.template load<N>(rows, first_column, readers);
     if constexpr (is_half<T>) {
       for (int g = 0; g < divide_up(N, group_width); ++g)
         x.scales[g] = group_scale(rows, first_column + g * group_width);
@@ -115,7 +115,7 @@ template <class T, int Width, bool ForFragments = false> struct ScaledPlanes {
       constexpr int c = decltype(first)::value, n = decltype(width)::value;
       const Sums<n> group = columns_of<c, n>(x);
       const RowScale fit = fitting_scale<T>(group, given);
-      planes.store(rows, first_column + c, to_operand<T>(scaled(group, given - fit)));
+      array.store(rows, first_column + c, to_operand<T>(scaled(group, given - fit)));
       if (is_half<T> && rows.any() && first_column + c < Width && lane_index() % 4 == 0) {
         *exponents(rows, first_column + c) = {fit.at[0], fit.at[1]};
       }
@@ -124,7 +124,7 @@ template <class T, int Width, bool ForFragments = false> struct ScaledPlanes {
 
  private:
   NGPNET_FN Vector<int, 2>* exponents(Rows rows, int column) const {
-    return reinterpret_cast<Vector<int, 2>*>(planes.word(rows.of_lane(0), Storage::n_planes + column / group_width));
+    return reinterpret_cast<Vector<int, 2>*>(array.word(rows.of_lane(0), Storage::row_words + column / group_width));
   }
   NGPNET_FN RowScale group_scale(Rows rows, int column) const {
     if (column >= Width) return both_rows(lowest_exponent);

@@ -1,6 +1,6 @@
 // The gradient of a weight matrix: the sum over rows of (output gradient)^T (input).
 //
-// A *crew* of 4 or 8 warps puts its rows of both in shared memory. Each warp then owns 16 rows of
+// A *team* of 4 or 8 warps puts its rows of both in shared memory. Each warp then owns 16 rows of
 // the result, and keeps them in registers for as long as the kernel runs.
 #pragma once
 
@@ -9,14 +9,14 @@
 
 namespace ngpnet {
 
-template <int Warps> struct Crew {
+template <int Warps> struct WarpTeam {
   static constexpr int warps = Warps, threads = 32 * Warps, rows = warp_rows * Warps;
   int index, warp;
 
   // Going through a shuffle tells the compiler that a warp's lanes agree.
-  NGPNET_FN Crew() : Crew(shuffle(thread_index() / 32, 0)) {}
+  NGPNET_FN WarpTeam() : WarpTeam(shuffle(thread_index() / 32, 0)) {}
 
-  // The warp's rows of the crew's tile at `first`. Kernels that pass wide rows to each other take turns to go
+  // The warp's rows of the team's tile at `first`. Kernels that pass wide rows to each other take turns to go
   // `backwards`, so that each starts with what is still in L2.
   NGPNET_FN Rows rows_at(int first, int n, bool backwards) const {
     return {(backwards && first < n ? round_up(n, rows) - rows - first : first) + warp * warp_rows, n};
@@ -24,7 +24,7 @@ template <int Warps> struct Crew {
 
   NGPNET_FN void sync() const { sync_group(1 + index, threads); }
 
-  // The greatest of the crew's row exponents. It is a barrier, and `exchange` (an int for each warp
+  // The greatest of the team's row exponents. It is a barrier, and `exchange` (an int for each warp
   // of the block) may be used again after the next one.
   template <class T> NGPNET_FN int greatest_exponent(RowScale scale, int* exchange) const {
     if constexpr (!is_half<T>) {
@@ -43,10 +43,10 @@ template <int Warps> struct Crew {
   }
 
  private:
-  NGPNET_FN explicit Crew(int warp_in_block) : index(warp_in_block / Warps), warp(warp_in_block % Warps) {}
+  NGPNET_FN explicit WarpTeam(int warp_in_block) : index(warp_in_block / Warps), warp(warp_in_block % Warps) {}
 };
 
-// All of a crew's sums share one exponent, the greatest of any row so far.
+// All of a team's sums share one exponent, the greatest of any row so far.
 template <class T> struct RunningExponent {
   int value = is_half<T> ? lowest_exponent : 0;
 
@@ -59,12 +59,12 @@ template <class T> struct RunningExponent {
 
   // Gives the sums their true values. A step that applies gradients as they are finished must know
   // beforehand if any is not finite, and whatever spoils a table's has spoilt these first. So this sets
-  // `*alarm`, if that is not null, for a sum that is not finite or too large for an optimizer to square.
-  template <class Gradients> NGPNET_FN void settle(Gradients& gradients, u32* alarm) const {
+  // `*found_inf`, if that is not null, for a sum that is not finite or too large for an optimizer to square.
+  template <class Gradients> NGPNET_FN void settle(Gradients& gradients, u32* found_inf) const {
     const float factor = power_of_two(value);
     u32 largest = bits_of(factor);
     gradients.for_each_sum([&](float& sum) { largest = greatest(largest, magnitude_bits(sum *= factor)); });
-    if (alarm && largest >= bits_of(0x1p64f)) atomic_max(alarm, 1u);
+    if (found_inf && largest >= bits_of(0x1p64f)) atomic_max(found_inf, 1u);
   }
 };
 

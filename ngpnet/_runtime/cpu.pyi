@@ -1,6 +1,6 @@
 from ngpnet._runtime.field import Field
 from ngpnet.optimizers.placement import Node
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import FieldSpec
 
 ACTIVATIONS: tuple[str, ...]
@@ -12,7 +12,7 @@ LOSSES: tuple[str, ...]
 
 class CpuField:
     def __init__(self, spec: FieldSpec) -> None: ...
-    def jacobian(self, slots: dict[Slot, int]) -> None: ...
+    def jacobian(self, bindings: dict[Binding, int]) -> None: ...
 
 class CpuTrainer:
     def __init__(self, field: Field, loss: str, optimizer: Node) -> None: ...

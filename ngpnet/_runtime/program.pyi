@@ -1,12 +1,12 @@
 from collections.abc import Iterable
 
 from ngpnet._runtime.device import Device, _StreamLike
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 
 class Program:
     def __init__(self, plan: Plan, device: Device | str | None) -> None: ...
     def run(
-        self, slots: dict[Slot, int], stream: _StreamLike = None, workspace: int = 0
+        self, bindings: dict[Binding, int], stream: _StreamLike = None, workspace: int = 0
     ) -> None: ...
 
 def load_kernels(plans: Iterable[Plan], device: Device) -> None: ...

@@ -3,7 +3,7 @@ from collections.abc import Callable, Mapping
 from ngpnet._runtime.array import DeviceArray
 from ngpnet._runtime.cpu import CpuTrainer
 from ngpnet.model import Model
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 from ngpnet.plan.request import Terms
 from ngpnet.terms import LossTerms
 
@@ -15,7 +15,7 @@ class Stepper:
         averages: bool,
         state: DeviceArray,
         arrays: DeviceArray,
-        make_plan: Callable[[bool, bool, Terms, Mapping[Slot, int]], Plan],
+        make_plan: Callable[[bool, bool, Terms, Mapping[Binding, int]], Plan],
         cpu: CpuTrainer | None,
     ) -> None: ...
     def run_batch(

@@ -13,7 +13,7 @@ from ngpnet.operators.handle import Handle, integer, integers
 from ngpnet.passes import Passes
 from ngpnet.plan import feconv as plans
 from ngpnet.plan.feconv import CHANNELS, MOST_ROWS, NODE_TYPES, STENCIL_POINTS
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 from ngpnet.plan.request import Pass
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ MOST_NODES = 2**31 - 1
 DTYPES = ("float32", "float64")
 FILTER_SHAPES = ((NODE_TYPES, 3, 3, STENCIL_POINTS), (NODE_TYPES, 9, STENCIL_POINTS))
 
-_SLOTS = (plans.INPUT, plans.TYPES, plans.COORDINATES, plans.FILTERS, plans.OUTPUT)
+_BINDINGS = (plans.INPUT, plans.TYPES, plans.COORDINATES, plans.FILTERS, plans.OUTPUT)
 _FORWARD, _ADJOINT = Pass("forward"), Pass("backward", dx=True)
 
 
@@ -152,5 +152,5 @@ class FeConv(Handle):
                 apply_stencil(self.dtype, request is _ADJOINT, self.shape, batch, addresses)
                 return
             program, scratch = self._program(call, request, 0, workspace)
-            slots = dict(zip(_SLOTS, addresses, strict=True))
-            program.run(slots | {Slot.N: batch * self.n_nodes}, call.stream, scratch)
+            bindings = dict(zip(_BINDINGS, addresses, strict=True))
+            program.run(bindings | {Binding.N: batch * self.n_nodes}, call.stream, scratch)

@@ -15,7 +15,7 @@ from ngpnet.operators.handle import Handle, integer, integers
 from ngpnet.operators.hash_levels import hash_layout
 from ngpnet.passes import Passes
 from ngpnet.plan import plan_pass
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 from ngpnet.plan.request import FieldSpec, Pass
 
 if TYPE_CHECKING:
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 2**40  # in a call, so that no size in bytes overflows
 
-_SLOTS = {
-    "x": Slot.X,
-    "dx": Slot.DX,
-    "ddx": Slot.DDX,
-    "h": Slot.PARAMS,
-    "dh": Slot.DPARAMS,
-    "ddh": Slot.DDPARAMS,
-    "y": Slot.Y,
-    "dy": Slot.DY,
-    "ddy": Slot.DDY,
+_BINDINGS = {
+    "x": Binding.X,
+    "dx": Binding.DX,
+    "ddx": Binding.DDX,
+    "h": Binding.PARAMS,
+    "dh": Binding.DPARAMS,
+    "ddh": Binding.DDPARAMS,
+    "y": Binding.Y,
+    "dy": Binding.DY,
+    "ddy": Binding.DDY,
 }
 
 
@@ -190,14 +190,14 @@ class HashSample(Handle):
                     name, False, *(k in found for k in ("ddx", "ddh", "dx", "dh", "ddy"))
                 )
                 runner, scratch = self._runner(call, request, n, workspace)
-                slots = {
-                    Slot.N: n,
-                    Slot.ACCUMULATE: bool(accumulate),
-                    Slot.ACTIVE_LEVELS: MAX_LEVELS,
+                bindings = {
+                    Binding.N: n,
+                    Binding.ACCUMULATE: bool(accumulate),
+                    Binding.ACTIVE_LEVELS: MAX_LEVELS,
                 }
-                slots |= {_SLOTS[key]: address for key, address in found.items()}
-                steps = {_SLOTS[key]: stride for key, stride in strides.items()}
-                run_items(call, runner, name, batch, slots, steps, scratch)
+                bindings |= {_BINDINGS[key]: address for key, address in found.items()}
+                steps = {_BINDINGS[key]: stride for key, stride in strides.items()}
+                run_items(call, runner, name, batch, bindings, steps, scratch)
 
     def _runner(
         self, call: Call, request: Pass, n: int, workspace: object

@@ -60,7 +60,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class _Span:
+class _ParamRange:
     """The parameters `[begin, end)` of a stage, and where the arrays over them start."""
 
     begin: int
@@ -84,7 +84,7 @@ class Placement:
         self.state = bytearray(TRAINING_STATE.itemsize)  # the state block, with a blank head
         self.arrays_bytes = 0
         self.stored: dict[str, Stored] = {}
-        self.root = self._place(root, "optimizer", _Span(0, layout.n_params, 0))
+        self.root = self._place(root, "optimizer", _ParamRange(0, layout.n_params, 0))
 
     @property
     def cpp_type(self) -> str:
@@ -94,23 +94,23 @@ class Placement:
     def blockwise(self) -> list[Node]:
         return [node for node in self.root.walk() if node.stage.kind in BLOCKWISE]
 
-    def _place(self, stage: Stage, path: str, span: _Span) -> Node:
-        offsets = len(self.state), (self.arrays_bytes - span.origin) // span.capacity
+    def _place(self, stage: Stage, path: str, params: _ParamRange) -> Node:
+        offsets = len(self.state), (self.arrays_bytes - params.origin) // params.capacity
         if stage.kind == "Composite":
-            return Node(stage, *offsets, self._place_slices(stage, path, span))
+            return Node(stage, *offsets, self._place_slices(stage, path, params))
         arrays = stage.arrays
         if stage.kind in AVERAGING and stage.nested[0].averages:
             arrays = (Array("nested.inference_params"), *arrays)
-        starts = [self._per_parameter(array, path, span) for array in arrays]
+        starts = [self._per_parameter(array, path, params) for array in arrays]
         if stage.kind in BLOCKWISE:
-            return Node(stage, *offsets, n_teams=self._place_blocks(stage, path, span, starts))
+            return Node(stage, *offsets, n_teams=self._place_blocks(stage, path, params, starts))
         self._append(stage.settings)
-        nested = tuple(self._place(each, f"{path}.nested", span) for each in stage.nested)
+        nested = tuple(self._place(each, f"{path}.nested", params) for each in stage.nested)
         return Node(stage, *offsets, nested)
 
-    def _place_slices(self, stage: Stage, path: str, span: _Span) -> tuple[Node, ...]:
+    def _place_slices(self, stage: Stage, path: str, params: _ParamRange) -> tuple[Node, ...]:
         children = list(zip(stage.nested, stage.slice_lengths, strict=True))
-        wanted, available = sum(stage.slice_lengths), span.end - span.begin
+        wanted, available = sum(stage.slice_lengths), params.end - params.begin
         if wanted > available:
             raise ValueError(
                 f'{path}: the values of "n_params_to_optimize" add up to {wanted}, but must add up '
@@ -118,20 +118,20 @@ class Placement:
             )
         if wanted < available:
             children.append((_FROZEN, available - wanted))
-        table, begin, nodes = len(self.state), span.begin, []
+        table, begin, nodes = len(self.state), params.begin, []
         self._append(bytes(_SLICE.size * len(children)))
         for i, (child, length) in enumerate(children):
-            own = _Span(begin, begin + length, self.arrays_bytes)
-            bounds = own.begin - span.base, own.end - span.base
-            arrays = own.origin - span.origin, own.capacity
+            own = _ParamRange(begin, begin + length, self.arrays_bytes)
+            bounds = own.begin - params.base, own.end - params.base
+            arrays = own.origin - params.origin, own.capacity
             at = table + i * _SLICE.size
             _SLICE.pack_into(self.state, at, *bounds, *arrays, child.learning_rate)
             nodes.append(self._place(child, f"{path}.nested.{i}", own))
             begin = own.end
         return tuple(nodes)
 
-    def _place_blocks(self, stage: Stage, path: str, span: _Span, starts: list[int]) -> int:
-        blocks = blocks_between(self._layout, span.begin, span.end, span.base)
+    def _place_blocks(self, stage: Stage, path: str, params: _ParamRange, starts: list[int]) -> int:
+        blocks = blocks_between(self._layout, params.begin, params.end, params.base)
         for name, length, outlives_step in block_arrays(stage.kind, blocks):
             starts.append(self._reserve(4 * length))
             if outlives_step and length:
@@ -139,18 +139,18 @@ class Placement:
         starts += [0] * (9 - len(starts))
         n_shares = count_shares(blocks)
         blocks_offset = _BLOCKWISE.size + round_up(len(stage.settings), 8)
-        self._append(_BLOCKWISE.pack(*starts, span.base, len(blocks), n_shares, blocks_offset))
+        self._append(_BLOCKWISE.pack(*starts, params.base, len(blocks), n_shares, blocks_offset))
         self._append(stage.settings)
         self._append(pack_blocks(blocks))
         return len(blocks) * n_shares
 
-    def _per_parameter(self, array: Array, path: str, span: _Span) -> int:
+    def _per_parameter(self, array: Array, path: str, params: _ParamRange) -> int:
         item_bytes = np.dtype(array.dtype).itemsize
-        start = self._reserve(array.rows * span.capacity * item_bytes)
+        start = self._reserve(array.rows * params.capacity * item_bytes)
         if array.outlives_step:
-            first = start + (span.begin - span.base) * item_bytes
+            first = start + (params.begin - params.base) * item_bytes
             self.stored[f"{path}.{array.name}"] = Stored(
-                first, array.dtype, span.end - span.begin, array.rows, span.capacity
+                first, array.dtype, params.end - params.begin, array.rows, params.capacity
             )
         return start
 

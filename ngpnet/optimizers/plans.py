@@ -6,18 +6,17 @@ from dataclasses import replace
 from ngpnet.layout.parts import Layout
 from ngpnet.optimizers.blocks import PHASES
 from ngpnet.optimizers.placement import Node, Placement
-from ngpnet.optimizers.state import ALARM_OFFSET, Stage, capacity
+from ngpnet.optimizers.state import FOUND_INF_OFFSET, Stage, capacity
 from ngpnet.plan import plan_objective_gradient
-from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Launch, Plan, Schedule, Slot
+from ngpnet.plan.builder import ALIGNMENT, can_feed_optimizer, optimizer_sink
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Launch, Plan, Schedule
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
-from ngpnet.plan.scratch import ALIGNMENT
-from ngpnet.plan.sinks import can_feed_optimizer, optimizer_sink
 from ngpnet.plan.source import braced, make_launch, struct
 from ngpnet.rounding import floor_power_of_two, round_up
 
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 3  # with more, Adam runs out of registers
-TEAM_SHARED_BYTES = 128 + 2 * 16 * 68 * 4  # see `Team` in kernels/update_blocks.cuh
+TEAM_SHARED_BYTES = 128 + 2 * 16 * 68 * 4  # see `BlockTeam` in kernels/optimizer/update_blocks.cuh
 DRAWN_BYTES_LIMIT = 128 * 2**20  # of one chunk
 
 
@@ -29,8 +28,8 @@ def plan_step(
     placement = Placement(optimizer, layout)
     has_one_sweep = terms != Terms.ALL or layout.n_output_dims == 1
     if has_one_sweep and can_feed_optimizer(layout) and not placement.blockwise:
-        alarm = Argument(Slot.STATE, ALARM_OFFSET)
-        sink = optimizer_sink(placement.cpp_type, optimizer_arguments(layout), alarm)
+        found_inf = Argument(Binding.STATE, FOUND_INF_OFFSET)
+        sink = optimizer_sink(placement.cpp_type, optimizer_arguments(layout), found_inf)
         return plan_objective_gradient(spec, limits, loss, terms, sink)
     gradient = plan_objective_gradient(spec, limits, loss, terms)
     return _followed_by(gradient, _update_launches(layout, limits, optimizer, keeps_seed=False))
@@ -38,9 +37,14 @@ def plan_step(
 
 def plan_gradient_half(gradient: Plan) -> Plan:
     """`Trainer.gradient`."""
-    arguments = {"state": Argument(Slot.STATE)}
+    arguments = {"state": Argument(Binding.STATE)}
     launch = make_launch(
-        "update", "NextBatch", struct("Config"), arguments, threads=32, blocks=Blocks(fixed=1)
+        "optimizer/update",
+        "NextBatch",
+        struct("Config"),
+        arguments,
+        threads=32,
+        blocks=Blocks(fixed=1),
     )
     return _followed_by(gradient, (launch,))
 
@@ -50,7 +54,7 @@ def plan_apply_half(layout: Layout, limits: DeviceLimits, optimizer: Stage) -> P
     return Plan(Schedule(_update_launches(layout, limits, optimizer, keeps_seed=True), TILE_ROWS))
 
 
-def with_drawn_rows(plan: Plan, widths: Mapping[Slot, int]) -> Plan:
+def with_drawn_rows(plan: Plan, widths: Mapping[Binding, int]) -> Plan:
     """`plan` on rows drawn from a data set of DATASET_ROWS rows.
 
     `widths` gives the floats in a row of each per-row array. Each chunk draws its own rows into
@@ -59,21 +63,21 @@ def with_drawn_rows(plan: Plan, widths: Mapping[Slot, int]) -> Plan:
     return _map_schedules(plan, lambda schedule: _drawing(schedule, widths))
 
 
-def _drawing(schedule: Schedule, widths: Mapping[Slot, int]) -> Schedule:
+def _drawing(schedule: Schedule, widths: Mapping[Binding, int]) -> Schedule:
     fixed = round_up(schedule.scratch_fixed, ALIGNMENT)
     per_tile = round_up(schedule.scratch_per_tile, ALIGNMENT)
     affordable_rows = floor_power_of_two(DRAWN_BYTES_LIMIT // (4 * sum(widths.values())))
     batch = {}
-    for slot, width in widths.items():
-        batch[slot] = Argument(Slot.SCRATCH, fixed, per_tile)
+    for binding, width in widths.items():
+        batch[binding] = Argument(Binding.SCRATCH, fixed, per_tile)
         per_tile += 4 * width * TILE_ROWS
 
     def redirected(argument: Argument) -> Argument:
-        if argument.slot not in batch:
+        if argument.binding not in batch:
             return argument
-        if argument.per_row != 4 * widths[argument.slot]:
+        if argument.per_row != 4 * widths[argument.binding]:
             raise AssertionError(f"{argument} does not follow the chunk, so it cannot be drawn")
-        return replace(batch[argument.slot], offset=fixed + argument.offset)
+        return replace(batch[argument.binding], offset=fixed + argument.offset)
 
     launches = [
         replace(launch, arguments=tuple(map(redirected, launch.arguments)))
@@ -83,15 +87,15 @@ def _drawing(schedule: Schedule, widths: Mapping[Slot, int]) -> Schedule:
     return Schedule((_draw_launch(widths, batch), *launches), chunk_rows, fixed, per_tile)
 
 
-def _draw_launch(widths: Mapping[Slot, int], batch: Mapping[Slot, Argument]) -> Launch:
+def _draw_launch(widths: Mapping[Binding, int], batch: Mapping[Binding, Argument]) -> Launch:
     arguments = {
-        "state": Argument(Slot.STATE),
-        "dataset_rows": Argument(Slot.DATASET_ROWS),
-        "first_row": Argument(Slot.FIRST_ROW),
-        "rows": Argument(Slot.ROWS),
+        "state": Argument(Binding.STATE),
+        "dataset_rows": Argument(Binding.DATASET_ROWS),
+        "first_row": Argument(Binding.FIRST_ROW),
+        "rows": Argument(Binding.ROWS),
     }
-    for i, slot in enumerate(widths):
-        arguments |= {f"dataset[{i}]": Argument(slot), f"batch[{i}]": batch[slot]}
+    for i, binding in enumerate(widths):
+        arguments |= {f"dataset[{i}]": Argument(binding), f"batch[{i}]": batch[binding]}
     config = struct(
         "Config",
         threads=THREADS,
@@ -107,12 +111,12 @@ def _draw_launch(widths: Mapping[Slot, int], batch: Mapping[Slot, Argument]) -> 
 def optimizer_arguments(layout: Layout) -> dict[str, Argument]:
     """For a kernel that has a member `OptimizerBuffers optimizer`."""
     return {
-        "optimizer.state": Argument(Slot.STATE),
-        "optimizer.params": Argument(Slot.PARAMS),
-        "optimizer.inference": Argument(Slot.INFERENCE_PARAMS),
-        "optimizer.arrays": Argument(Slot.OPTIMIZER),
-        "optimizer.capacity": Argument(Slot.ZERO, capacity(layout.n_params)),
-        "optimizer.n_network_params": Argument(Slot.ZERO, layout.n_network_params),
+        "optimizer.state": Argument(Binding.STATE),
+        "optimizer.params": Argument(Binding.PARAMS),
+        "optimizer.inference": Argument(Binding.INFERENCE_PARAMS),
+        "optimizer.arrays": Argument(Binding.OPTIMIZER),
+        "optimizer.capacity": Argument(Binding.ZERO, capacity(layout.n_params)),
+        "optimizer.n_network_params": Argument(Binding.ZERO, layout.n_network_params),
     }
 
 
@@ -126,43 +130,45 @@ def _update_launches(
 
     def launch(template: str, config: str, arguments: dict[str, Argument]) -> Launch:
         return make_launch(
-            "update",
+            "optimizer/update",
             template,
             config,
-            {"dparams": Argument(Slot.DPARAMS), **arguments},
+            {"dparams": Argument(Binding.DPARAMS), **arguments},
             threads=THREADS,
             blocks=Blocks(fixed=min(resident, padded // (4 * THREADS) + 1)),
             blocks_per_multiprocessor=BLOCKS_PER_MULTIPROCESSOR,
         )
 
-    def update(leg: str) -> Launch:
-        config = struct("Config", {"Root": placement.cpp_type}, threads=THREADS, leg=leg)
-        seed = {"keeps_seed": Argument(Slot.ZERO, int(keeps_seed))}
+    def update(traversal: str) -> Launch:
+        config = struct(
+            "Config", {"Root": placement.cpp_type}, threads=THREADS, traversal=traversal
+        )
+        seed = {"keeps_seed": Argument(Binding.ZERO, int(keeps_seed))}
         return launch("Update", config, optimizer_arguments(layout) | seed)
 
-    arguments = {"state": Argument(Slot.STATE), "capacity": Argument(Slot.ZERO, padded)}
+    arguments = {"state": Argument(Binding.STATE), "capacity": Argument(Binding.ZERO, padded)}
     screen = launch("ScreenGradient", struct("Config", threads=THREADS), arguments)
     if not placement.blockwise:
-        return screen, update("Leg::Whole")
+        return screen, update("Traversal::Whole")
     phases = [phase for node in placement.blockwise for phase in _blockwise_launches(node)]
-    return screen, update("Leg::Down"), *phases, update("Leg::Up")
+    return screen, update("Traversal::Down"), *phases, update("Traversal::Up")
 
 
 def _blockwise_launches(node: Node) -> list[Launch]:
     """The phases are one kernel, so that it is compiled once."""
     config = struct("Config", {"Method": node.stage.kind}, threads=THREADS)
     arguments = {
-        "state": Argument(Slot.STATE),
-        "params": Argument(Slot.PARAMS),
-        "arrays": Argument(Slot.OPTIMIZER),
-        "settings_offset": Argument(Slot.ZERO, node.settings_offset),
+        "state": Argument(Binding.STATE),
+        "params": Argument(Binding.PARAMS),
+        "arrays": Argument(Binding.OPTIMIZER),
+        "settings_offset": Argument(Binding.ZERO, node.settings_offset),
     }
     return [
         make_launch(
-            "update_blocks",
+            "optimizer/update_blocks",
             "UpdateBlocks",
             config,
-            arguments | {"phase": Argument(Slot.ZERO, phase)},
+            arguments | {"phase": Argument(Binding.ZERO, phase)},
             threads=THREADS,
             blocks=Blocks(fixed=node.n_teams),
             shared_bytes=TEAM_SHARED_BYTES,

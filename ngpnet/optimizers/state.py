@@ -20,7 +20,7 @@ TRAINING_STATE = np.dtype(
     ],
     align=True,
 )
-ALARM_OFFSET = 24  # of skips_step
+FOUND_INF_OFFSET = 24  # of skips_step
 LEARNING_RATE_OFFSET = 32
 
 # e^-18 is below 2^-25, so from there on 1 - e^-t is exactly 1 in float32.

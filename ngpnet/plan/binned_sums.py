@@ -1,4 +1,4 @@
-"""Plans the gradient of large levels, in rounds of two kernels; see kernels/records.cuh."""
+"""Plans the gradient of large levels, in rounds of two kernels; see records.cuh."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -120,7 +120,7 @@ def _bin(
         regions_are_whole=regions.are_whole,
     )
     return make_launch(
-        "bin",
+        "table_gradient/bin",
         "Bin",
         regions.table + config,
         scatter.arguments | prefixed("out", records),
@@ -153,7 +153,7 @@ def _sum(
         records_in_flight=5 if form.record_bytes <= 12 else 2,
     )
     return make_launch(
-        "sum_binned",
+        "table_gradient/sum_binned",
         "SumBinned",
         regions.table + config,
         scatter.arguments | prefixed("in", records) | prefixed("sink", sink.arguments),

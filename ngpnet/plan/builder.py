@@ -6,47 +6,128 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from ngpnet.layout.parts import Layout
-from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Launch, Schedule, Slot
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Launch, Schedule
 from ngpnet.plan.request import DeviceLimits, FieldSpec
-from ngpnet.plan.scratch import Scratch
-from ngpnet.plan.sinks import Sink, gradient_sink
 from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES
-from ngpnet.rounding import floor_power_of_two
+from ngpnet.rounding import divide_up, floor_power_of_two, round_up
+
+ALIGNMENT = 256
+
+
+class _Growing(Argument):
+    """An offset from the end of the fixed part, which is known only once all is reserved."""
+
+
+@dataclass
+class Scratch:
+    _fixed: int = 0
+    _slack: int = 0
+    per_tile: int = 0
+    saved_per_tile: int = 0  # what `per_tile` would also hold, but for the caller's `saved`
+
+    @property
+    def fixed(self) -> int:
+        return self._fixed + self._slack
+
+    def floats(self, count: int) -> Argument:
+        """Its offset does not depend on the rows, so kernels can have it compiled in."""
+        argument = Argument(Binding.SCRATCH, self._fixed)
+        self._fixed += round_up(4 * count, ALIGNMENT)
+        return argument
+
+    def per_group(self, size: int, group_rows: int = TILE_ROWS) -> Argument:
+        """`size` bytes for each group of rows, a last partial one included."""
+        argument = _Growing(Binding.SCRATCH, self._slack, self.per_tile)
+        self.per_tile += round_up(divide_up(size * TILE_ROWS, group_rows), ALIGNMENT)
+        if group_rows > TILE_ROWS:
+            self._slack += round_up(size, ALIGNMENT)
+        return argument
+
+    def array(self, dtype: str, width: int, *, scaled: bool = False) -> Argument:
+        return self.per_group(array_tile_bytes(dtype, width, scaled=scaled))
+
+    def settled(self, argument: Argument) -> Argument:
+        if not isinstance(argument, _Growing):
+            return argument
+        return Argument(Binding.SCRATCH, self._fixed + argument.offset, argument.per_tile)
+
+
+def array_tile_bytes(dtype: str, width: int, *, scaled: bool = False) -> int:
+    """The size of one tile of the kernels' `TiledArray` or `ScaledArray`."""
+    exponents = divide_up(width, 64) if scaled and dtype == "float16" else 0
+    return (divide_up(width * TYPE_BYTES[dtype], 4) + exponents) * 4 * TILE_ROWS
+
+
+@dataclass(frozen=True)
+class Sink:
+    type_name: str
+    arguments: Mapping[str, Argument]
+    found_inf: Argument | None = (
+        None  # a word to set, ahead of the sink, if a gradient is not finite
+    )
+
+
+def gradient_sink() -> Sink:
+    arguments = {
+        "dparams": Argument(Binding.DPARAMS),
+        "accumulate": Argument(Binding.ACCUMULATE),
+        "is_later_chunk": Argument(Binding.FIRST_ROW),
+    }
+    return Sink("GradientSink", arguments)
+
+
+def optimizer_sink(root: str, optimizer: Mapping[str, Argument], found_inf: Argument) -> Sink:
+    arguments = {
+        "dparams": Argument(Binding.DPARAMS),
+        "first_row": Argument(Binding.FIRST_ROW),
+        "rows": Argument(Binding.ROWS),
+        "batch_rows": Argument(Binding.N),
+    }
+    return Sink(f"OptimizerSink<{root}>", {**optimizer, **arguments}, found_inf)
+
+
+def can_feed_optimizer(layout: Layout) -> bool:
+    """It takes aligned groups of four, and relies on the network's kernels for its found_inf."""
+    offsets = [level.offset for grid in layout.encoding.grids for level in grid.levels]
+    for layer in layout.layers:
+        offsets += [layer.weight_offset, layer.bias_offset or 0]
+    return bool(layout.layers) and all(offset % 4 == 0 for offset in [*offsets, layout.n_params])
+
 
 SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
 
 Arguments = dict[str, Argument]
 
 BATCH: Arguments = {
-    "batch.rows": Argument(Slot.ROWS),
-    "batch.first_row": Argument(Slot.FIRST_ROW),
-    "batch.limit": Argument(Slot.ROW_LIMIT),
+    "batch.rows": Argument(Binding.ROWS),
+    "batch.first_row": Argument(Binding.FIRST_ROW),
+    "batch.limit": Argument(Binding.ROW_LIMIT),
 }
 
 
-# Stands for the output that `Seed::One` picks, until `Builder.repeat_for_each_output` replaces it.
-OUTPUT = Argument(Slot.ZERO)
+# Stands for the output that `Upstream::One` picks, until `Builder.repeat_for_each_output` replaces it.
+OUTPUT = Argument(Binding.ZERO)
 
 
 def constant(value: int) -> Argument:
-    return Argument(Slot.ZERO, value)
+    return Argument(Binding.ZERO, value)
 
 
 def prefixed(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:
     return {f"{prefix}.{member}": argument for member, argument in arguments.items()}
 
 
-def rows_of(slot: Slot, width: int, dtype: str = "float32") -> Argument:
+def rows_of(binding: Binding, width: int, dtype: str = "float32") -> Argument:
     """The chunk's part of one of the caller's `[n, width]` arrays."""
-    return Argument(slot, per_row=width * TYPE_BYTES[dtype])
+    return Argument(binding, per_row=width * TYPE_BYTES[dtype])
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a schedule computes. `seed` and `loss` are enumerators of the kernels' `Head`."""
+    """What a schedule computes. `upstream` and `loss` are enumerators of the kernels' `Head`."""
 
-    result: Slot | None = None  # receives the outputs, or with tangents the outputs' tangents
-    seed: str = "None"
+    result: Binding | None = None  # receives the outputs, or with tangents the outputs' tangents
+    upstream: str = "None"
     loss: str = "L2"
     weighs: bool = False  # whether the loss has value weights
     ddx: bool = False
@@ -123,11 +204,13 @@ class Builder:
         """A builder that adds another job's launches to the same schedule."""
         return replace(self, job=job)
 
-    def keep_in_scratch(self, widths: Mapping[Slot, int]) -> None:
-        """Makes private float32 arrays of these slots, for all the launches so far."""
-        places = {slot: self.scratch.planes("float32", width) for slot, width in widths.items()}
+    def keep_in_scratch(self, widths: Mapping[Binding, int]) -> None:
+        """Makes private float32 arrays of these bindings, for all the launches so far."""
+        places = {
+            binding: self.scratch.array("float32", width) for binding, width in widths.items()
+        }
         self.launches[:] = [
-            _with_arguments(launch, lambda argument: places.get(argument.slot, argument))
+            _with_arguments(launch, lambda argument: places.get(argument.binding, argument))
             for launch in self.launches
         ]
 
@@ -146,7 +229,7 @@ class Builder:
     def schedule(self) -> Schedule:
         scratch, dims = self.scratch, (self.layout.n_input_dims, self.layout.n_output_dims)
         # Kernels index a chunk's elements with 32-bit integers.
-        indexable = 2**30 // (math.prod(dims) if self.job.seed == "One" else max(dims))
+        indexable = 2**30 // (math.prod(dims) if self.job.upstream == "One" else max(dims))
         room = max(SCRATCH_LIMIT - scratch.fixed, SCRATCH_LIMIT // 4)
         # `saved` counts, as it is indexed likewise, and as other chunks would round sums otherwise.
         affordable = room // max(scratch.per_tile + scratch.saved_per_tile, 1) * TILE_ROWS

@@ -62,7 +62,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         partial_floats=stride,
     )
     return make_launch(
-        "sum_direct",
+        "table_gradient/sum_direct",
         "SumDirect",
         table("TablePiece", "pieces", (braced(*piece) for piece in pieces)) + config,
         scatter.arguments | {"partials": partials},

@@ -3,9 +3,8 @@
 import math
 
 from ngpnet.dtypes import ITEM_BYTES
-from ngpnet.plan.builder import Arguments, constant, prefixed
-from ngpnet.plan.program import Argument, Blocks, Launch, Plan, Schedule, Slot
-from ngpnet.plan.scratch import Scratch
+from ngpnet.plan.builder import Arguments, Scratch, constant, prefixed
+from ngpnet.plan.program import Argument, Binding, Blocks, Launch, Plan, Schedule
 from ngpnet.plan.source import make_launch, struct
 from ngpnet.rounding import divide_up
 
@@ -19,7 +18,13 @@ NODES_PER_BLOCK = 64
 STENCIL_THREADS = 576  # a slab is a whole number of 16-byte runs for each
 
 # Where a call puts its buffers.
-INPUT, OUTPUT, FILTERS, TYPES, COORDINATES = Slot.X, Slot.Y, Slot.PARAMS, Slot.STATE, Slot.TARGET
+INPUT, OUTPUT, FILTERS, TYPES, COORDINATES = (
+    Binding.X,
+    Binding.Y,
+    Binding.PARAMS,
+    Binding.STATE,
+    Binding.TARGET,
+)
 
 
 def plan_feconv(shape: tuple[int, ...], dtype: str, architecture: int, *, adjoint: bool) -> Plan:
@@ -60,8 +65,8 @@ def plan_feconv(shape: tuple[int, ...], dtype: str, architecture: int, *, adjoin
         n_blocks = STENCIL_POINTS * divide_up(n_nodes, TABLE_THREADS)
         config = struct("Config", threads=TABLE_THREADS)
         launches.append(_table_launch("ListReaders", config, tables, n_blocks))
-    buffers = {"n": Slot.N, "input": INPUT, "output": OUTPUT, "types": TYPES}
-    arguments = {member: Argument(slot) for member, slot in buffers.items()}
+    buffers = {"n": Binding.N, "input": INPUT, "output": OUTPUT, "types": TYPES}
+    arguments = {member: Argument(binding) for member, binding in buffers.items()}
     launches.append(
         make_launch(
             "feconv",

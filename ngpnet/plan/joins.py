@@ -1,7 +1,7 @@
 """Plans the kernel that adds up the blocks' partial sums."""
 
 from ngpnet.plan.builder import BATCH, Builder, prefixed
-from ngpnet.plan.program import Argument, Blocks, Slot
+from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.source import braced, make_launch, struct, table
 from ngpnet.rounding import divide_up, floor_power_of_two
 
@@ -21,11 +21,11 @@ def plan_join(builder: Builder) -> None:
         n_blocks += divide_up(divide_up(run.n_params, 4) * lanes, THREADS)
 
     arguments = BATCH | prefixed("sink", sink.arguments)
-    arguments["active_levels"] = Argument(Slot.ACTIVE_LEVELS)
-    arguments["partials"] = Argument(Slot.SCRATCH)
+    arguments["active_levels"] = Argument(Binding.ACTIVE_LEVELS)
+    arguments["partials"] = Argument(Binding.SCRATCH)
     functions = {"Run run(int i)": "runs[i]", "Shares loss_shares()": "{}"}
     if builder.losses:
-        arguments |= {"losses": builder.losses[0], "loss": Argument(Slot.LOSS)}
+        arguments |= {"losses": builder.losses[0], "loss": Argument(Binding.LOSS)}
         functions["Shares loss_shares()"] = _shares(builder.losses[1])
         n_blocks += 1
     if n_blocks == 0:

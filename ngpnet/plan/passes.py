@@ -1,19 +1,43 @@
 """Puts the kernels of a pass in order: features, encoding, network, and back."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ngpnet.layout.parts import Encoding, Fill
-from ngpnet.plan.builder import Arguments, Builder, Job
-from ngpnet.plan.encoding_source import describe_encoding, input_arguments
-from ngpnet.plan.features import TABLES, plan_features, prefers_inline_gather
+from ngpnet.plan.builder import (
+    BATCH,
+    OUTPUT,
+    Arguments,
+    Builder,
+    Job,
+    Sink,
+    gradient_sink,
+    prefixed,
+    rows_of,
+)
+from ngpnet.plan.encoding import (
+    ROW_THREADS,
+    TABLES,
+    describe_encoding,
+    feature_columns,
+    gradient_arguments,
+    has_only_grids,
+    has_products,
+    has_reductions,
+    input_arguments,
+    plan_assemble,
+    plan_features,
+    plan_pullback,
+    plan_thread_per_row,
+    prefers_inline_gather,
+)
 from ngpnet.plan.joins import plan_join
-from ngpnet.plan.network import cut_into_stages, plan_network
-from ngpnet.plan.ports import encoding_boundary, encoding_gradients, head
-from ngpnet.plan.program import TILE_ROWS, Argument, Plan, Schedule, Slot
-from ngpnet.plan.request import DeviceLimits, FieldSpec, Pass
-from ngpnet.plan.rowwise import has_products, has_reductions, plan_assemble, plan_pullback
+from ngpnet.plan.layers import encoding_boundary, encoding_gradients, head, weight_arguments
+from ngpnet.plan.network import group_layers, plan_network
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Plan, Schedule
+from ngpnet.plan.request import DeviceLimits, FieldSpec, Pass, Terms
 from ngpnet.plan.segments import InlineEncoding
-from ngpnet.plan.sinks import Sink, gradient_sink
+from ngpnet.plan.source import make_launch, struct
 from ngpnet.plan.table_gradients import plan_table_gradient
 
 # Up to this many tiles for each multiprocessor, launches cost more than the work in them.
@@ -21,10 +45,10 @@ SMALL_TILES = 2
 
 
 def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
-    result = Slot.Y if request.name == "forward" else Slot.DDY if request.ddy else None
+    result = Binding.Y if request.name == "forward" else Binding.DDY if request.ddy else None
     job = Job(
         result=result,
-        seed="Given" if request.dx or request.dparams else "None",
+        upstream="Given" if request.dx or request.dparams else "None",
         ddx=request.ddx,
         ddparams=request.ddparams,
         dx=request.dx,
@@ -43,7 +67,7 @@ def plan_gradient(
     weighs: bool = False,
 ) -> Plan:
     """The mean loss against TARGET, into LOSS, and its gradient, by default into DPARAMS."""
-    job = Job(seed="Loss", loss=loss, weighs=weighs, dparams=True, sink=sink or gradient_sink())
+    job = Job(upstream="Loss", loss=loss, weighs=weighs, dparams=True, sink=sink or gradient_sink())
     return plan_job(spec, limits, job, plan_whole_pass)
 
 
@@ -91,7 +115,7 @@ def plan_sweeps(
 
 def _without_network(builder: Builder, gradients: list[Argument], gathered: Arguments) -> Arguments:
     job, encoding = builder.job, builder.layout.encoding
-    evaluates = job.result is not None or job.seed == "Loss"
+    evaluates = job.result is not None or job.upstream == "Loss"
     if encoding.grids and not gathered and (evaluates or job.dx or has_products(encoding)):
         gathered = plan_features(builder, slopes=job.dx)
     plan_assemble(builder, gathered, head(builder, gradients), evaluates)
@@ -103,14 +127,14 @@ def _with_network(builder: Builder, gradients: list[Argument], gathered: Argumen
     can_inline = job.parts == 1 and not has_reductions(encoding)
     gathers_inline = can_inline and not gathered and prefers_inline_gather(builder)
     may_encode = can_inline and (gathers_inline or not _is_lone_grid(encoding))
-    stages = cut_into_stages(builder, may_encode=may_encode)
-    first = stages[0]
-    gathers_inline &= first.role.encodes
+    groups = group_layers(builder, may_encode=may_encode)
+    first = groups[0]
+    gathers_inline &= first.mode.encodes
     if encoding.grids and not (gathered or gathers_inline):
         gathered = plan_features(builder, slopes=job.dx)
 
     inline = None
-    if first.role.encodes:
+    if first.mode.encodes:
         source = encoding_boundary(builder, gradients, holds_values=False)
         inline = InlineEncoding(
             describe_encoding(builder, encoding.steps, gathers=gathers_inline),
@@ -121,7 +145,7 @@ def _with_network(builder: Builder, gradients: list[Argument], gathered: Argumen
     else:
         source = encoding_boundary(builder, gradients)
         plan_assemble(builder, gathered, source, evaluates=True)
-    plan_network(builder, stages, source, inline)
+    plan_network(builder, groups, source, inline)
     return gathered
 
 
@@ -133,3 +157,103 @@ def _is_lone_grid(encoding: Encoding) -> bool:
     others = (step for step in encoding.steps if step is not grid)
     only_zeros = all(isinstance(step, Fill) and step.value == 0 for step in others)
     return grid.column == 0 and grid.width % 2 == 0 and only_zeros
+
+
+TERM_NAMES = ("value", "gradient", "eikonal")
+SUM_THREADS = 1024
+
+_FIRST_ORDER = Job(result=Binding.Y, upstream="One", dx=True)
+
+
+def plan_jacobian(spec: FieldSpec, limits: DeviceLimits) -> Plan:
+    """The values, into Y, and their derivatives by the input, into DX: `[n, outputs, inputs]`."""
+
+    def fill(builder: Builder) -> None:
+        gathered, gradients = _gather(builder), encoding_gradients(builder)
+        first_launch = len(builder.launches)
+        plan_sweeps(builder, gradients, gathered)
+        plan_pullback(builder, gathered, gradients, jacobian=True)
+        builder.repeat_for_each_output(first_launch)
+
+    return plan_job(spec, limits, _FIRST_ORDER, fill)
+
+
+def plan_objective_gradient(
+    spec: FieldSpec, limits: DeviceLimits, loss: str, terms: Terms, sink: Sink | None = None
+) -> Plan:
+    """The terms of math/objective.cuh, into LOSS, and their gradient, by default into DPARAMS.
+
+    With all terms each output adds to the gradient of those before it, so several take no `sink`.
+    """
+    if terms != Terms.ALL:
+        return plan_gradient(spec, limits, loss, sink, weighs=terms == Terms.WEIGHTED_VALUE)
+    n_inputs, n_outputs = spec.layout.n_input_dims, spec.layout.n_output_dims
+    if sink is None:
+        sink = gradient_sink()
+        sink = replace(sink, arguments={**sink.arguments, "accumulate": OUTPUT})
+    dual = Job(upstream="One", ddx=True, dparams=True, sink=sink)
+
+    def fill(builder: Builder) -> None:
+        gathered, gradients = _gather(builder), encoding_gradients(builder)
+        first_launch = len(builder.launches)
+        plan_sweeps(builder, gradients, gathered)
+        if not has_only_grids(builder.layout):
+            plan_pullback(builder, gathered, gradients)
+        if gathered:
+            tangents = builder.scratch.array("float32", feature_columns(spec.layout.encoding)[-1])
+            gathered = gathered | {"gathered.features.tangents.data": tangents}
+        _plan_terms(builder, loss, gathered | gradient_arguments(gradients))
+        plan_whole_pass(builder.doing(dual), gathered)
+        builder.keep_in_scratch(
+            {Binding.Y: n_outputs, Binding.DY: 1, Binding.DX: n_inputs, Binding.DDX: n_inputs}
+        )
+        builder.repeat_for_each_output(first_launch)
+
+    return plan_job(spec, limits, _FIRST_ORDER, fill)
+
+
+def _gather(builder: Builder) -> Arguments:
+    return plan_features(builder, slopes=True) if builder.layout.encoding.grids else {}
+
+
+def _plan_terms(builder: Builder, loss: str, arrays: Arguments) -> None:
+    layout = builder.layout
+    n_inputs, n_outputs = layout.n_input_dims, layout.n_output_dims
+    objective = {
+        "target": rows_of(Binding.TARGET, n_outputs),
+        "pdf": rows_of(Binding.PDF, n_outputs),
+        "target_gradient": rows_of(Binding.TARGET_GRADIENT, n_outputs * n_inputs),
+        "batch_rows": Argument(Binding.N),
+    }
+    for term in TERM_NAMES:
+        objective |= prefixed(f"{term}_weights", weight_arguments(term))
+    rows = {
+        "y.data": rows_of(Binding.Y, n_outputs),
+        "dy.data": rows_of(Binding.DY, 1),
+        "dx.data": rows_of(Binding.DX, n_inputs),
+        "ddx.data": rows_of(Binding.DDX, n_inputs),
+    }
+    shares = {
+        "output": OUTPUT,
+        "shares": builder.scratch.per_group(4 * len(TERM_NAMES), ROW_THREADS),
+    }
+    plan_thread_per_row(
+        builder,
+        "terms",
+        "Terms",
+        prefixed("objective", objective) | arrays | rows | shares,
+        loss=f"Loss::{loss}",
+        n_outputs=n_outputs,
+        pulls=has_only_grids(layout),
+    )
+    builder.launches.append(
+        make_launch(
+            "terms",
+            "SumTerms",
+            struct("Config", threads=SUM_THREADS, rows_per_share=ROW_THREADS),
+            BATCH | shares | {"terms": Argument(Binding.LOSS)},
+            threads=SUM_THREADS,
+            blocks=Blocks(fixed=1),
+            shared_bytes=128,
+        )
+    )

@@ -10,7 +10,7 @@ from enum import IntEnum
 TILE_ROWS = 64
 
 
-class Slot(IntEnum):
+class Binding(IntEnum):
     """The 64-bit values from which kernel arguments are made."""
 
     # Set by the executor, for each chunk.
@@ -45,19 +45,19 @@ class Slot(IntEnum):
     VALUE_WEIGHTS = 27
     GRADIENT_WEIGHTS = 28
     EIKONAL_WEIGHTS = 29
-    VALUE_WEIGHT_BITS = 30  # of a float32 for all rows, where the slot of an array holds 0
+    VALUE_WEIGHT_BITS = 30  # of a float32 for all rows, where the binding of an array holds 0
     GRADIENT_WEIGHT_BITS = 31
     EIKONAL_WEIGHT_BITS = 32
 
 
 @dataclass(frozen=True)
 class Argument:
-    """`slot + offset + per_tile * (the chunk's tiles) + per_row * (the chunk's first row)`.
+    """`binding + offset + per_tile * (the chunk's tiles) + per_row * (the chunk's first row)`.
 
-    A caller's slot that holds 0 gives 0, so that an absent buffer stays null.
+    A caller's binding that holds 0 gives 0, so that an absent buffer stays null.
     """
 
-    slot: Slot
+    binding: Binding
     offset: int = 0
     per_tile: int = 0
     per_row: int = 0

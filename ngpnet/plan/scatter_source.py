@@ -1,12 +1,11 @@
-"""What the plans of a table gradient's kernels have in common; see kernels/scatter.cuh."""
+"""What the plans of a table gradient's kernels have in common; see scatter.cuh."""
 
 from dataclasses import dataclass
 
 from ngpnet.layout.parts import Grid
 from ngpnet.plan.builder import BATCH, Arguments, Builder
-from ngpnet.plan.encoding_source import describe_encoding, input_arguments, step_name
-from ngpnet.plan.program import Argument, Slot
-from ngpnet.plan.rowwise import gradient_arguments
+from ngpnet.plan.encoding import describe_encoding, gradient_arguments, input_arguments, step_name
+from ngpnet.plan.program import Argument, Binding
 from ngpnet.plan.source import Constant, struct
 
 EXCHANGE_BYTES = 128  # of shared memory, ahead of the sums, for the block's reductions
@@ -31,7 +30,7 @@ class Scatter:
     def arguments(self) -> Arguments:
         arguments = BATCH | input_arguments(self.builder) | gradient_arguments(self.gradients)
         if self.grid.stochastic:
-            arguments |= {"seed": Argument(Slot.SEED), "seed_offset": Argument(Slot.STATE)}
+            arguments |= {"seed": Argument(Binding.SEED), "seed_offset": Argument(Binding.STATE)}
         return arguments
 
     def config(self, types: dict[str, str], functions: dict[str, str], **more: Constant) -> str:

@@ -81,7 +81,7 @@ def make_launch(
     that it leaves idle. Its last block waits at the end, so that the next kernel follows both.
     """
     name = "ngpnet_" + "".join(f"_{c.lower()}" if c.isupper() else c for c in template)[1:]
-    bindings = "".join(
+    assignments = "".join(
         f"  bind(kernel.{member}, words.at[{i}]);\n" for i, member in enumerate(arguments)
     )
     body = _BESIDE_PREVIOUS if beside_previous else _AFTER_PREVIOUS
@@ -93,7 +93,7 @@ def make_launch(
         f"NGPNET_KERNEL({name}, {threads}, {blocks_per_multiprocessor})"
         f"(const Words<{len(arguments)}> words) {{\n"
         f"  {template}<Config> kernel = {{}};\n"
-        f"{bindings}{body}}}\n"
+        f"{assignments}{body}}}\n"
     )
     kernel = Kernel(name, source, threads, shared_bytes)
     starts_early = beside_previous or not needs_cache

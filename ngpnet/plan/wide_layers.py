@@ -2,7 +2,8 @@
 
 from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Arguments, Builder, prefixed
-from ngpnet.plan.layer_source import (
+from ngpnet.plan.layers import (
+    Endpoint,
     describe_layer,
     layer_arguments,
     most_shares,
@@ -10,9 +11,8 @@ from ngpnet.plan.layer_source import (
     partial_floats,
     reserve_partials,
 )
-from ngpnet.plan.ports import Port
 from ngpnet.plan.program import Blocks
-from ngpnet.plan.segment_shape import Role
+from ngpnet.plan.segments import Mode
 from ngpnet.plan.source import TYPE_NAMES, Constant, make_launch, struct
 from ngpnet.rounding import divide_up, round_up
 
@@ -23,21 +23,23 @@ MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 WEIGHT_GRADIENT_SHARE = 0.455  # of the multiprocessors, so that both products keep the same pace
 
 
-def plan_sums(builder: Builder, layer: Layer, ports: tuple[Port, Port]) -> None:
-    _product(builder, layer, ports, reverses=False)
+def plan_sums(builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint]) -> None:
+    _product(builder, layer, endpoints, reverses=False)
 
 
-def plan_gradients(builder: Builder, layer: Layer, ports: tuple[Port, Port], role: Role) -> None:
+def plan_gradients(
+    builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint], mode: Mode
+) -> None:
     everything = builder.limits.multiprocessors
-    if role.wants_dparams and role.wants_input_gradient and _shares_card(builder, layer):
+    if mode.wants_dparams and mode.wants_input_gradient and _shares_card(builder, layer):
         share = round(WEIGHT_GRADIENT_SHARE * everything)
-        _weight_gradient(builder, layer, ports, share)
-        _product(builder, layer, ports, reverses=True, taken=share)
+        _weight_gradient(builder, layer, endpoints, share)
+        _product(builder, layer, endpoints, reverses=True, taken=share)
         return
-    if role.wants_dparams:
-        _weight_gradient(builder, layer, ports, everything)
-    if role.wants_input_gradient:
-        _product(builder, layer, ports, reverses=True)
+    if mode.wants_dparams:
+        _weight_gradient(builder, layer, endpoints, everything)
+    if mode.wants_input_gradient:
+        _product(builder, layer, endpoints, reverses=True)
 
 
 def _shares_card(builder: Builder, layer: Layer) -> bool:
@@ -53,7 +55,12 @@ def _is_light(builder: Builder) -> bool:
 
 
 def _product(
-    builder: Builder, layer: Layer, ports: tuple[Port, Port], *, reverses: bool, taken: int = 0
+    builder: Builder,
+    layer: Layer,
+    endpoints: tuple[Endpoint, Endpoint],
+    *,
+    reverses: bool,
+    taken: int = 0,
 ) -> None:
     """The layer's sums, or with `reverses` the gradient by its input.
 
@@ -64,28 +71,30 @@ def _product(
     is_light = _is_light(builder)
     column_bytes = (2 if builder.job.ddparams else 1) * builder.type_bytes
 
-    def shared_bytes(width: int, span: int) -> int:
-        return 128 + 2 * 4 * width + width * span * column_bytes
+    def shared_bytes(width: int, depth: int) -> int:
+        return 128 + 2 * 4 * width + width * depth * column_bytes
 
     limit = builder.limits.shared_bytes
     width = 128 if is_light and made > 64 and shared_bytes(128, summed) <= limit else 64
-    span = max(s for s in range(PIECE, summed + 1, PIECE) if shared_bytes(width, s) <= limit)
+    depth = max(s for s in range(PIECE, summed + 1, PIECE) if shared_bytes(width, s) <= limit)
     slices = divide_up(made, width)
     splits = max((builder.limits.multiprocessors - taken) // slices, 1)
     blocks = Blocks(per_group=slices, most=slices * splits)
-    exit_port, threads = ports[1], 512 if is_light else 256
+    exit_end, threads = endpoints[1], 512 if is_light else 256
     arguments = (
-        prefixed("exit", exit_port.arguments)
+        prefixed("exit", exit_end.arguments)
         if reverses
-        else exit_port.bind(builder, "exit", blocks, threads)
+        else exit_end.bind(builder, "exit", blocks, threads)
     )
-    constants: dict[str, Constant] = {"reverses": reverses, "slice": width, "span": span}
-    launch = (threads, 1, shared_bytes(width, span))
-    _launch(builder, "Gemm", layer, ports, constants, arguments, blocks, launch, beside=taken > 0)
+    constants: dict[str, Constant] = {"reverses": reverses, "slice": width, "depth": depth}
+    launch = (threads, 1, shared_bytes(width, depth))
+    _launch(
+        builder, "Gemm", layer, endpoints, constants, arguments, blocks, launch, beside=taken > 0
+    )
 
 
 def _weight_gradient(
-    builder: Builder, layer: Layer, ports: tuple[Port, Port], multiprocessors: int
+    builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint], multiprocessors: int
 ) -> None:
     n_in, n_out = padded(layer)
 
@@ -104,18 +113,18 @@ def _weight_gradient(
     splits = min(max(resident * multiprocessors // pieces, 1), most_shares(builder))
     shares = Blocks(per_group=1, group_rows=4 * outs, most=splits)
     blocks = Blocks(per_group=pieces, group_rows=shares.group_rows, most=pieces * splits)
-    arguments = prefixed("exit", ports[1].arguments)
+    arguments = prefixed("exit", endpoints[1].arguments)
     arguments |= reserve_partials(builder, [layer], shares)
     constants: dict[str, Constant] = {"slice": ins, "partial_floats": partial_floats(layer)}
     launch = (2 * outs, resident, shared_bytes)
-    _launch(builder, "GemmWeights", layer, ports, constants, arguments, blocks, launch)
+    _launch(builder, "GemmWeights", layer, endpoints, constants, arguments, blocks, launch)
 
 
 def _launch(
     builder: Builder,
     template: str,
     layer: Layer,
-    ports: tuple[Port, Port],
+    endpoints: tuple[Endpoint, Endpoint],
     constants: dict[str, Constant],
     arguments: Arguments,
     blocks: Blocks,
@@ -129,13 +138,13 @@ def _launch(
         "Engine": builder.engine(),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
         "Layer": "WideLayer",
-        "Input": "InputPort",
-        "Exit": "ExitPort",
+        "Input": "InputEndpoint",
+        "Exit": "ExitEndpoint",
     }
     job = builder.job
     definitions = [
-        ports[0].define("Input"),
-        ports[1].define("Exit"),
+        endpoints[0].define("Input"),
+        endpoints[1].define("Exit"),
         describe_layer("WideLayer", layer),
         struct(
             "Config",
@@ -148,10 +157,10 @@ def _launch(
     ]
     builder.launches.append(
         make_launch(
-            "gemm",
+            "network/gemm",
             template,
             "\n".join(definitions),
-            layer_arguments(builder) | prefixed("input", ports[0].arguments) | arguments,
+            layer_arguments(builder) | prefixed("input", endpoints[0].arguments) | arguments,
             threads=threads,
             blocks=blocks,
             shared_bytes=shared_bytes,

@@ -16,21 +16,21 @@ constexpr int tile_rows = 64;
 
 template <class S> constexpr bool is_dual = !is_same<S, float>;
 
-// One scalar for each row of a tile. Duals keep their values and their tangents in two planes.
+// One scalar for each row of a tile. Duals keep their values and their tangents in two parts.
 template <class S> struct alignas(64) Column {
-  static constexpr int n_planes = is_dual<S> ? 2 : 1;
-  static constexpr int pitch = n_planes * tile_rows;  // floats from one column to the next
+  static constexpr int n_parts = is_dual<S> ? 2 : 1;
+  static constexpr int pitch = n_parts * tile_rows;  // floats from one column to the next
 
-  float planes[n_planes][tile_rows];
+  float parts[n_parts][tile_rows];
 
   NGPNET_FN S operator[](int row) const {
-    if constexpr (is_dual<S>) return {planes[0][row], planes[1][row]};
-    else return planes[0][row];
+    if constexpr (is_dual<S>) return {parts[0][row], parts[1][row]};
+    else return parts[0][row];
   }
 
   NGPNET_FN void set(int row, S x) {
-    planes[0][row] = primal(x);
-    if constexpr (is_dual<S>) planes[1][row] = x.tangent;
+    parts[0][row] = primal(x);
+    if constexpr (is_dual<S>) parts[1][row] = x.tangent;
   }
 };
 
@@ -38,19 +38,19 @@ template <class S> using Columns = std::vector<Column<S>>;
 
 template <class T> std::unique_ptr<T[]> uninitialised(i64 count) { return std::unique_ptr<T[]>(new T[count]); }
 
-// The same plane of consecutive columns.
-struct Plane {
+// The same part of consecutive columns.
+struct FloatView {
   float* first;
   int pitch;
 
   NGPNET_FN float* operator[](i64 column) const { return first + column * pitch; }
 };
 
-template <class S> NGPNET_FN Plane values(Column<S>* columns) { return {columns->planes[0], Column<S>::pitch}; }
+template <class S> NGPNET_FN FloatView values(Column<S>* columns) { return {columns->parts[0], Column<S>::pitch}; }
 
 // The tangents of duals, and the values of floats.
-template <class S> NGPNET_FN Plane highest_orders(Column<S>* columns) {
-  return {columns->planes[Column<S>::n_planes - 1], Column<S>::pitch};
+template <class S> NGPNET_FN FloatView highest_orders(Column<S>* columns) {
+  return {columns->parts[Column<S>::n_parts - 1], Column<S>::pitch};
 }
 
 // No call of `body(row)` may touch what another writes.
@@ -77,24 +77,22 @@ struct Rows {
 };
 
 // The first `n_columns` of a row-major `[n, width]` buffer. The rest of a short tile becomes zero.
-template <class T> void load_rows(const T* buffer, int width, int n_columns, Rows rows, Plane plane) {
+template <class T> void load_rows(const T* buffer, int width, int n_columns, Rows rows, FloatView view) {
   for (int column = 0; column < n_columns; ++column) {
-    for (i64 row = 0; row < rows.count; ++row) plane[column][row] = widen(buffer[(rows.first + row) * width + column]);
-    std::fill(plane[column] + rows.count, plane[column] + tile_rows, 0.f);
+    for (i64 row = 0; row < rows.count; ++row) view[column][row] = widen(buffer[(rows.first + row) * width + column]);
+    std::fill(view[column] + rows.count, view[column] + tile_rows, 0.f);
   }
 }
 
-inline void load_rows(const void* buffer, Dtype dtype, int width, Rows rows, Plane plane) {
-  with_type(dtype, [&](auto type) {
-    load_rows(static_cast<const decltype(type)*>(buffer), width, width, rows, plane);
-  });
+inline void load_rows(const void* buffer, Dtype dtype, int width, Rows rows, FloatView view) {
+  with_type(dtype, [&](auto type) { load_rows(static_cast<const decltype(type)*>(buffer), width, width, rows, view); });
 }
 
-inline void store_rows(Plane plane, Rows rows, int width, Dtype dtype, void* buffer) {
+inline void store_rows(FloatView view, Rows rows, int width, Dtype dtype, void* buffer) {
   with_type(dtype, [&](auto type) {
     auto* target = static_cast<decltype(type)*>(buffer) + rows.first * width;
     for (i64 row = 0; row < rows.count; ++row) {
-      for (int column = 0; column < width; ++column) narrow(plane[column][row], target[row * width + column]);
+      for (int column = 0; column < width; ++column) narrow(view[column][row], target[row * width + column]);
     }
   });
 }

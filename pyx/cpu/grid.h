@@ -46,7 +46,7 @@ inline void find_entries(const Grid& grid, const Level& level, const Indices* or
 
 // Feature f of a corner goes to column `corner * n_features + f`.
 inline void read_entries(const Grid& grid, const Level& level, const void* flat, Dtype dtype, const Indices* entries,
-                         Plane corners) {
+                         FloatView corners) {
   with_type(dtype, [&](auto type) {
     with_features(grid, [&](auto features) {
       using T = decltype(type);

@@ -67,7 +67,7 @@ template <class S> class NetworkTile {
   std::vector<Columns<S>> outputs, slopes;  // of each layer's activation
   Columns<S> gradients;                     // two halves, which the layers take in turn
 
-  // One product covers both planes of duals. The matrix's own tangent adds a second.
+  // One product covers both parts of duals. The matrix's own tangent adds a second.
   void apply_matrix(const Layer& layer, bool transposed, Column<S>* input, Column<S>* result) const {
     Product product = {parameters.network + layer.weight_offset, layer.n_in, 1, values(input), values(result),
                        layer.n_out, layer.n_in, Column<S>::pitch, false};
@@ -85,9 +85,9 @@ template <class S> class NetworkTile {
   }
 
   void add_bias(const Layer& layer, Column<S>* z) const {
-    const auto add = [&](const float* flat, Plane plane) {
+    const auto add = [&](const float* flat, FloatView view) {
       const float* bias = flat + layer.bias_offset;
-      each_element(layer.n_out, [=](int c, int row) { plane[c][row] += bias[c]; });
+      each_element(layer.n_out, [=](int c, int row) { view[c][row] += bias[c]; });
     };
     add(parameters.network, values(z));
     if (parameters.tangent) add(parameters.tangent, highest_orders(z));
@@ -109,9 +109,9 @@ template <class S> class NetworkTile {
   // The highest order of delta times the transposed input. The rest of a short tile is left out rather than
   // multiplied by zero, since it may be infinite.
   static void add_layer_gradient(const Layer& layer, Column<S>* input, Column<S>* delta, int n_rows, float* sums) {
-    const auto add_product = [&](Plane left, Plane right) {
+    const auto add_product = [&](FloatView left, FloatView right) {
       alignas(64) float rows[tile_rows * panel_width];
-      const Plane panel = {rows, panel_width};
+      const FloatView panel = {rows, panel_width};
       for (int column = 0; column < layer.n_in; column += panel_width) {
         transpose_panel({right[column], right.pitch}, panel);
         multiply({left.first, left.pitch, 1, panel, {sums + column, sum_pitch(layer)}, layer.n_out, n_rows, panel_width,

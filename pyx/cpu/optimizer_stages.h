@@ -1,4 +1,4 @@
-// The twin of kernels/optimizer_stages.cuh and kernels/wrapper_stages.cuh, on the same state. The tree is walked
+// The twin of optimizer_stages.cuh and wrapper_stages.cuh, on the same state. The tree is walked
 // at run time, and each stage is one pass over its parameters.
 #pragma once
 
@@ -45,11 +45,11 @@ template <class Count> struct AdamArrays {
   }
 };
 
-// One stage's turn, on the parameters [begin, end) of its buffers.
+// One stage's step, on the parameters [begin, end) of its buffers.
 struct StageStep {
   const Stage& stage;
   OptimizerBuffers buffers;
-  Turn turn;
+  StepInfo info;
   const float* gradients;
   i64 begin, end;
 
@@ -65,7 +65,7 @@ struct StageStep {
       case StageKind::Composite: return composite();
       case StageKind::Ema: return ema();
       case StageKind::ExponentialDecay:
-        return run_nested(buffers, settings<ExponentialDecaySettings>().nested_turn(turn), gradients);
+        return run_nested(buffers, settings<ExponentialDecaySettings>().nested_info(info), gradients);
       case StageKind::Lookahead: return lookahead();
     }
   }
@@ -78,8 +78,8 @@ struct StageStep {
   const Stage& nested() const { return (&stage)[1]; }
   OptimizerBuffers below() const { return below_average(buffers, stage.arrays_offset, nested().averages); }
 
-  void run_nested(const OptimizerBuffers& its_buffers, Turn its_turn, const float* its_gradients) const {
-    StageStep{nested(), its_buffers, its_turn, its_gradients, begin, end}.run();
+  void run_nested(const OptimizerBuffers& its_buffers, StepInfo its_info, const float* its_gradients) const {
+    StageStep{nested(), its_buffers, its_info, its_gradients, begin, end}.run();
   }
 
   template <class Body> void for_each_range(const Body& body) const {
@@ -101,7 +101,7 @@ struct StageStep {
 
   template <class Count> void adam() const {
     const AdamArrays<Count> arrays = {gradients, buffers.params, array(0), array(4), array<Count>(8)};
-    const AdamRule rule(settings<AdamSettings>(), turn);
+    const AdamRule rule(settings<AdamSettings>(), info);
     for_each_range([&](i64 first, i64 last) {
       const i64 first_in_tables = std::clamp(i64(buffers.n_network_params), first, last);
       arrays.update(rule, rule.settings.network, first, first_in_tables);
@@ -110,29 +110,30 @@ struct StageStep {
   }
 
   void sgd() const {
-    for_each([rule = settings<SGDSettings>(), weights = buffers.params, g = gradients, rate = turn.rate](i64 i) {
+    for_each([rule = settings<SGDSettings>(), weights = buffers.params, g = gradients, rate = info.rate](i64 i) {
       weights[i] = rule.apply(weights[i], g[i], rate);
     });
   }
 
   template <class Method> void blockwise() const {
     Blockwise& own = Blockwise::at(buffers.state, stage.settings_offset);
-    own.begin_turn(*buffers.state, turn);
+    own.begin_step(*buffers.state, info);
     copy(gradients, array(0));
     update_blocks<Method>(own, buffers.params - own.base, array<char>(0) - own.array_offsets[0]);
   }
 
   void ema() const {
-    run_nested(below(), turn, gradients);
-    for_each([share = settings<EmaSettings>().share(turn), mean = buffers.inference,
+    run_nested(below(), info, gradients);
+    for_each([share = settings<EmaSettings>().share(info), mean = buffers.inference,
               weights = below().inference](i64 i) { mean[i] = move_towards(mean[i], weights[i], share); });
   }
 
   void average() const {
-    run_nested(below(), turn, gradients);
-    const AverageRule rule(settings<u32>(), turn);
+    run_nested(below(), info, gradients);
+    const AverageRule rule(settings<u32>(), info);
     const int sums = 4 * nested().averages;
-    float *const newer = array(sums), *const older = array(sums + 4), *const samples = array(sums + 8 + 4 * rule.slot);
+    float *const newer = array(sums), *const older = array(sums + 4),
+                 *const samples = array(sums + 8 + 4 * rule.oldest);
     for_each([=, mean = buffers.inference, weights = buffers.params](i64 i) {
       mean[i] = rule.apply(weights[i], samples[i], newer[i], older[i]);
     });
@@ -140,19 +141,19 @@ struct StageStep {
 
   void lookahead() const {
     const LookaheadSettings& rule = settings<LookaheadSettings>();
-    if (rule.meets(turn)) {
-      for_each([share = rule.share(turn), slow = buffers.inference, fast = buffers.params](i64 i) {
+    if (rule.meets(info)) {
+      for_each([share = rule.share(info), slow = buffers.inference, fast = buffers.params](i64 i) {
         fast[i] = slow[i] = move_towards(slow[i], fast[i], share);
       });
     }
-    run_nested(below(), turn, gradients);
+    run_nested(below(), info, gradients);
   }
 
   void batched() const {
-    const BatchedRule rule(settings<u32>(), turn);
+    const BatchedRule rule(settings<u32>(), info);
     for_each([rule, mean = array(0), g = gradients](i64 i) { mean[i] = rule.add(mean[i], g[i]); });
-    if (rule.ends_group) run_nested(buffers, rule.nested_turn, array(0));
-    else if (stage.averages && rule.nested_turn.step == 0) copy(buffers.params, buffers.inference);
+    if (rule.ends_group) run_nested(buffers, rule.nested_info, array(0));
+    else if (stage.averages && rule.nested_info.step == 0) copy(buffers.params, buffers.inference);
   }
 
   void composite() const {
@@ -160,8 +161,9 @@ struct StageStep {
     for (int i = 0; i < stage.n_nested; ++i, child += child->tree_size) {
       const Slice& slice = (&settings<Slice>())[i];
       const i64 base = slice.base();
-      const StageStep step = {*child, slice.nested_buffers(buffers), slice.nested_turn(turn), gradients + base,
-                              slice.begin - base, slice.end - base};
+      const StageStep step = {
+          *child,          slice.nested_buffers(buffers), slice.nested_info(info), gradients + base, slice.begin - base,
+          slice.end - base};
       step.run();
       if (stage.averages && !child->averages) step.copy(step.buffers.params, step.buffers.inference);
     }

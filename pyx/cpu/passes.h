@@ -1,33 +1,33 @@
-// The passes, from slot values. Each returns false if it ran out of memory, or if its `poll` stopped it.
+// The passes, from their bindings. Each returns false if it ran out of memory, or if its `poll` stopped it.
 #pragma once
 
 #include <cstdint>
 
-#include "../slots.h"
+#include "../bindings.h"
 #include "sweep.h"
 
 namespace ngpnet::cpu {
 
-template <class T> T* address(uint64_t slot) { return reinterpret_cast<T*>(uintptr_t(slot)); }
+template <class T> T* address(uint64_t binding) { return reinterpret_cast<T*>(uintptr_t(binding)); }
 
 // A call with no results yet.
-inline Call read_inputs(const uint64_t* slots) {
+inline Call read_inputs(const uint64_t* bindings) {
   Call call = {};
-  call.n = i64(slots[SLOT_N]);
-  if (slots[SLOT_ROW_LIMIT]) call.n = std::clamp<i64>(*address<const int32_t>(slots[SLOT_ROW_LIMIT]), 0, call.n);
-  call.parameters.flat = address<const void>(slots[SLOT_PARAMS]);
-  call.parameters.active_levels = slots[SLOT_ACTIVE_LEVELS];
-  call.x = address<const float>(slots[SLOT_X]);
-  call.seed = slots[SLOT_SEED];
+  call.n = i64(bindings[BIND_N]);
+  if (bindings[BIND_ROW_LIMIT]) call.n = std::clamp<i64>(*address<const int32_t>(bindings[BIND_ROW_LIMIT]), 0, call.n);
+  call.parameters.flat = address<const void>(bindings[BIND_PARAMS]);
+  call.parameters.active_levels = bindings[BIND_ACTIVE_LEVELS];
+  call.x = address<const float>(bindings[BIND_X]);
+  call.seed = bindings[BIND_SEED];
   return call;
 }
 
-inline Call read_backward(const uint64_t* slots) {
-  Call call = read_inputs(slots);
-  call.dy = address<const void>(slots[SLOT_DY]);
-  call.dx = address<float>(slots[SLOT_DX]);
-  call.dparams = address<float>(slots[SLOT_DPARAMS]);
-  call.accumulate = slots[SLOT_ACCUMULATE] != 0;
+inline Call read_backward(const uint64_t* bindings) {
+  Call call = read_inputs(bindings);
+  call.dy = address<const void>(bindings[BIND_DY]);
+  call.dx = address<float>(bindings[BIND_DX]);
+  call.dparams = address<float>(bindings[BIND_DPARAMS]);
+  call.accumulate = bindings[BIND_ACCUMULATE] != 0;
   return call;
 }
 
@@ -52,60 +52,60 @@ template <class S> bool run(const Description& field, Call call, float* loss = n
   }
 }
 
-inline bool forward(const Description& field, const uint64_t* slots) noexcept {
-  Call call = read_inputs(slots);
-  call.y = address<void>(slots[SLOT_Y]);
+inline bool forward(const Description& field, const uint64_t* bindings) noexcept {
+  Call call = read_inputs(bindings);
+  call.y = address<void>(bindings[BIND_Y]);
   return run<float>(field, call);
 }
 
-inline bool backward(const Description& field, const uint64_t* slots) noexcept {
-  return run<float>(field, read_backward(slots));
+inline bool backward(const Description& field, const uint64_t* bindings) noexcept {
+  return run<float>(field, read_backward(bindings));
 }
 
-inline bool double_backward(const Description& field, const uint64_t* slots) noexcept {
-  Call call = read_backward(slots);
-  call.ddx = address<const float>(slots[SLOT_DDX]);
-  call.parameters.tangent = address<const float>(slots[SLOT_DDPARAMS]);
-  call.y = address<void>(slots[SLOT_DDY]);
+inline bool double_backward(const Description& field, const uint64_t* bindings) noexcept {
+  Call call = read_backward(bindings);
+  call.ddx = address<const float>(bindings[BIND_DDX]);
+  call.parameters.tangent = address<const float>(bindings[BIND_DDPARAMS]);
+  call.y = address<void>(bindings[BIND_DDY]);
   return run<Dual<float>>(field, call);
 }
 
-inline bool jacobian(const Description& field, const uint64_t* slots) noexcept {
-  Call call = read_inputs(slots);
-  call.y = address<void>(slots[SLOT_Y]);
-  call.jacobian = address<float>(slots[SLOT_DX]);
+inline bool jacobian(const Description& field, const uint64_t* bindings) noexcept {
+  Call call = read_inputs(bindings);
+  call.y = address<void>(bindings[BIND_Y]);
+  call.jacobian = address<float>(bindings[BIND_DX]);
   return run<float>(field, call);
 }
 
-inline Objective read_objective(const uint64_t* slots) {
-  const auto floats = [=](Slot slot) { return address<const float>(slots[slot]); };
-  return {floats(SLOT_TARGET),
-          floats(SLOT_PDF),
-          floats(SLOT_TARGET_GRADIENT),
-          {floats(SLOT_VALUE_WEIGHTS), u32(slots[SLOT_VALUE_WEIGHT_BITS])},
-          {floats(SLOT_GRADIENT_WEIGHTS), u32(slots[SLOT_GRADIENT_WEIGHT_BITS])},
-          {floats(SLOT_EIKONAL_WEIGHTS), u32(slots[SLOT_EIKONAL_WEIGHT_BITS])},
-          i64(slots[SLOT_N])};
+inline Objective read_objective(const uint64_t* bindings) {
+  const auto floats = [=](Binding binding) { return address<const float>(bindings[binding]); };
+  return {floats(BIND_TARGET),
+          floats(BIND_PDF),
+          floats(BIND_TARGET_GRADIENT),
+          {floats(BIND_VALUE_WEIGHTS), u32(bindings[BIND_VALUE_WEIGHT_BITS])},
+          {floats(BIND_GRADIENT_WEIGHTS), u32(bindings[BIND_GRADIENT_WEIGHT_BITS])},
+          {floats(BIND_EIKONAL_WEIGHTS), u32(bindings[BIND_EIKONAL_WEIGHT_BITS])},
+          i64(bindings[BIND_N])};
 }
 
-inline bool gradient(const Description& field, const uint64_t* slots, Loss loss, Interruption::Poll poll) noexcept {
+inline bool gradient(const Description& field, const uint64_t* bindings, Loss loss, Interruption::Poll poll) noexcept {
   Interruption interruption(poll);
-  Call call = read_inputs(slots);
+  Call call = read_inputs(bindings);
   call.interruption = &interruption;
-  if (slots[SLOT_STATE]) call.seed += *address<const uint64_t>(slots[SLOT_STATE]);
-  call.dparams = address<float>(slots[SLOT_DPARAMS]);
+  if (bindings[BIND_STATE]) call.seed += *address<const uint64_t>(bindings[BIND_STATE]);
+  call.dparams = address<float>(bindings[BIND_DPARAMS]);
   call.loss = loss;
-  call.objective = read_objective(slots);
-  return run<float>(field, call, address<float>(slots[SLOT_LOSS]));
+  call.objective = read_objective(bindings);
+  return run<float>(field, call, address<float>(bindings[BIND_LOSS]));
 }
 
 // The Jacobian, and then a dual sweep for each output; kernels/terms.cuh has the formula.
-inline bool objective_gradient(const Description& field, const uint64_t* slots, Loss loss,
+inline bool objective_gradient(const Description& field, const uint64_t* bindings, Loss loss,
                                Interruption::Poll poll) noexcept try {
   const int n_inputs = field.n_input_dims, n_outputs = field.n_output_dims;
-  const Objective objective = read_objective(slots);
+  const Objective objective = read_objective(bindings);
   Interruption interruption(poll);
-  Call first = read_inputs(slots);
+  Call first = read_inputs(bindings);
   first.interruption = &interruption;
   Call dual = first;
   const i64 n = first.n;
@@ -117,7 +117,7 @@ inline bool objective_gradient(const Description& field, const uint64_t* slots, 
 
   dual.ddx = v.get();
   dual.dy_tangent = dy.get();
-  dual.dparams = address<float>(slots[SLOT_DPARAMS]);
+  dual.dparams = address<float>(bindings[BIND_DPARAMS]);
   double terms[n_loss_terms] = {};
   for (int output = 0; output < n_outputs; ++output) {
     for (i64 row = 0; row < n; ++row) {
@@ -133,7 +133,7 @@ inline bool objective_gradient(const Description& field, const uint64_t* slots, 
     dual.accumulate = output > 0;
     if (!run<Dual<float>>(field, dual)) return false;
   }
-  std::copy_n(terms, n_loss_terms, address<float>(slots[SLOT_LOSS]));
+  std::copy_n(terms, n_loss_terms, address<float>(bindings[BIND_LOSS]));
   return true;
 } catch (const std::exception&) {
   return false;

@@ -11,7 +11,7 @@ constexpr int panel_width = 16;
 struct Product {
   const float* left;
   i64 left_m_step, left_k_step;
-  Plane right, result;
+  FloatView right, result;
   int m_count, k_count, n_count;  // `n_count` is a multiple of `panel_width`
   bool accumulate;
 };
@@ -52,7 +52,7 @@ inline void multiply(const Product& product) {
 }
 
 // Lays `panel_width` columns out row by row.
-inline void transpose_panel(Plane columns, Plane rows) {
+inline void transpose_panel(FloatView columns, FloatView rows) {
   vectorised([=] {
     for (int column = 0; column < panel_width; column += 4) {
       for (int row = 0; row < tile_rows; row += 4) {

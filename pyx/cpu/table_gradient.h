@@ -87,7 +87,7 @@ template <class S> class LevelSum {
   }
 
   template <int F> void add_terms(int n_corners, const Column<S>* gradient, Rows rows, float* table) {
-    const u32 turn = rows.first / tile_rows % 2;
+    const u32 parity = rows.first / tile_rows % 2;
     each_element(n_corners, [gradient, terms = terms.data(), weights = weights.data()](int corner, int row) {
       float* term = terms + corner * tile_rows * F;
       for (int f = 0; f < F; ++f) term[i64(row) * F + f] = highest_order(weights[corner][row] * gradient[f][row]);
@@ -97,7 +97,7 @@ template <class S> class LevelSum {
       for (int row = 0; row < rows.count; ++row) {
         for (int corner = 0; corner < n_corners; ++corner) {
           const u32 entry = entries[corner].at[row];
-          u32 place = (entry * 0x9e3779b1u >> (32 - residue_bits)) ^ turn;
+          u32 place = (entry * 0x9e3779b1u >> (32 - residue_bits)) ^ parity;
           place ^= owners[place ^ 1] == entry;
           Floats* sum = reinterpret_cast<Floats*>(table) + entry;
           Floats* cache = reinterpret_cast<Floats*>(residues);

@@ -116,7 +116,7 @@ template <class S> class FieldTile {
     }
   }
 
-  double evaluate_loss(Plane y, Rows rows, Plane gradient) const {
+  double evaluate_loss(FloatView y, Rows rows, FloatView gradient) const {
     const int n_outputs = field.n_output_dims;
     const double share = 1. / (double(call.n) * n_outputs);
     double sum = 0;

@@ -4,7 +4,7 @@ import re
 
 from ngpnet._runtime.device import get_device
 from ngpnet._runtime.program import Program
-from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Kernel, Launch, Plan, Schedule
 
 WARPS, BLOCKS = 2, 2
 WORDS = "method n x params dy ddx ddparams y dx dparams active active_levels seed".split()  # noqa: SIM905
@@ -62,9 +62,9 @@ def user_kernel(header, body, words, shared_bytes):
 
 
 def launch(device, kernel, values):
-    slots = {Slot(Slot.X + i): int(value or 0) for i, value in enumerate(values)}
-    one = Launch(kernel, Blocks(fixed=BLOCKS), tuple(map(Argument, slots)))
-    Program(Plan(Schedule((one,), TILE_ROWS)), device).run(slots)
+    bindings = {Binding(Binding.X + i): int(value or 0) for i, value in enumerate(values)}
+    one = Launch(kernel, Blocks(fixed=BLOCKS), tuple(map(Argument, bindings)))
+    Program(Plan(Schedule((one,), TILE_ROWS)), device).run(bindings)
 
 
 def kernel_of(field, backend, ddparams):

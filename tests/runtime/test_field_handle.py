@@ -9,7 +9,7 @@ import pytest
 
 import ngpnet.plan
 from ngpnet import DeviceArray, Field, Pass, Stream
-from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from ngpnet.plan.program import Argument, Binding, Blocks, Kernel, Launch, Plan, Schedule
 from tests.runtime.recording import PYX
 
 GRID = {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 6}
@@ -109,8 +109,8 @@ def test_calls_without_work_give_zeros(device, accumulate):
         np.testing.assert_array_equal(result.numpy(), expected)
 
 
-class TestWithAPlanThatEchoesItsSlots:
-    ECHOED = (Slot.ACTIVE_LEVELS, Slot.SEED, Slot.SAVED, Slot.SCRATCH, Slot.Y)
+class TestWithAPlanThatEchoesItsBindings:
+    ECHOED = (Binding.ACTIVE_LEVELS, Binding.SEED, Binding.SAVED, Binding.SCRATCH, Binding.Y)
     X, PARAMS, A, B, C = (i << 20 for i in range(1, 6))
 
     @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from ngpnet import DeviceArray, Field, Stream
 from ngpnet._runtime.program import Program
-from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from ngpnet.plan.program import Argument, Binding, Blocks, Kernel, Launch, Plan, Schedule
 from tests.runtime.graphs import Graph
 
 on_gpu = pytest.mark.backends("cuda")
@@ -49,7 +49,7 @@ def expected(field, params):
 @pytest.fixture
 def stall(device):
     """Keeps a stream busy for a fifth of a second or so, so that a missing wait shows."""
-    launch = Launch(Kernel("stall", STALL, 1), Blocks(1), (Argument(Slot.ZERO, 400_000_000),))
+    launch = Launch(Kernel("stall", STALL, 1), Blocks(1), (Argument(Binding.ZERO, 400_000_000),))
     program = Program(Plan(Schedule((launch,), 64)), device)
     return lambda stream: program.run({}, stream)
 

@@ -9,7 +9,7 @@ import pytest
 import ngpnet
 from ngpnet._runtime.program import Program, workspace_bytes
 from ngpnet.jit.gpu import DRIVER_FUNCTIONS
-from ngpnet.plan.program import Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from ngpnet.plan.program import Argument, Binding, Blocks, Kernel, Launch, Plan, Schedule
 from tests.runtime.recording import PYX, Recorder
 
 KERNEL = Kernel("kernel", "source", threads=96, shared_bytes=60000)
@@ -18,19 +18,19 @@ OUT_OF_MEMORY, NOT_SUPPORTED = 2, 801
 
 
 def launch(*arguments, blocks=ONE_BLOCK, **options):
-    return Launch(KERNEL, blocks, arguments or (Argument(Slot.ZERO),), **options)
+    return Launch(KERNEL, blocks, arguments or (Argument(Binding.ZERO),), **options)
 
 
-def run(recorder, launches, slots, *, workspace=0, **sizes):
+def run(recorder, launches, bindings, *, workspace=0, **sizes):
     recorder.n_words = len(launches[0].arguments)
     program = Program(Plan(Schedule(tuple(launches), 128, **sizes)), recorder.device)
-    program.run(slots, workspace=workspace)
+    program.run(bindings, workspace=workspace)
     return [each.words for each in recorder.launches]
 
 
-def test_c_slots_match_python():
-    in_c = re.findall(r"^  SLOT_(\w+),", (PYX / "slots.h").read_text(), re.MULTILINE)
-    assert list(enumerate(in_c)) == [(slot.value, slot.name) for slot in Slot]
+def test_c_bindings_match_python():
+    in_c = re.findall(r"^  BIND_(\w+),", (PYX / "bindings.h").read_text(), re.MULTILINE)
+    assert list(enumerate(in_c)) == [(binding.value, binding.name) for binding in Binding]
 
 
 def test_table_is_filled_in_the_order_of_its_members():
@@ -40,15 +40,15 @@ def test_table_is_filled_in_the_order_of_its_members():
 
 def test_arguments_follow_the_chunk(recorder):
     arguments = (
-        Argument(Slot.ROWS),
-        Argument(Slot.FIRST_ROW),
-        Argument(Slot.ZERO, offset=5, per_tile=10),
-        Argument(Slot.X, offset=4, per_row=12),
-        Argument(Slot.DX, offset=4, per_row=12),
-        Argument(Slot.SEED),
+        Argument(Binding.ROWS),
+        Argument(Binding.FIRST_ROW),
+        Argument(Binding.ZERO, offset=5, per_tile=10),
+        Argument(Binding.X, offset=4, per_row=12),
+        Argument(Binding.DX, offset=4, per_row=12),
+        Argument(Binding.SEED),
     )
-    slots = {Slot.N: 257, Slot.X: 2**40, Slot.SEED: 2**64 - 1}
-    assert run(recorder, [launch(*arguments)], slots) == [
+    bindings = {Binding.N: 257, Binding.X: 2**40, Binding.SEED: 2**64 - 1}
+    assert run(recorder, [launch(*arguments)], bindings) == [
         [128, 0, 25, 2**40 + 4, 0, 2**64 - 1],
         [128, 128, 25, 2**40 + 4 + 12 * 128, 0, 2**64 - 1],
         [1, 256, 15, 2**40 + 4 + 12 * 256, 0, 2**64 - 1],
@@ -57,8 +57,8 @@ def test_arguments_follow_the_chunk(recorder):
 
 @pytest.mark.parametrize(("n", "expected"), [(0, [1, 2]), (128, [1, 2]), (256, [1, 1, 2])])
 def test_last_chunk_only(recorder, n, expected):
-    every, last = Argument(Slot.ZERO, 1), Argument(Slot.ZERO, 2)
-    words = run(recorder, [launch(every), launch(last, last_chunk_only=True)], {Slot.N: n})
+    every, last = Argument(Binding.ZERO, 1), Argument(Binding.ZERO, 2)
+    words = run(recorder, [launch(every), launch(last, last_chunk_only=True)], {Binding.N: n})
     assert words == [[word] for word in expected]
 
 
@@ -71,18 +71,18 @@ def test_last_chunk_only(recorder, n, expected):
     ],
 )
 def test_block_counts(recorder, blocks, n, expected):
-    run(recorder, [launch(blocks=blocks)], {Slot.N: n})
+    run(recorder, [launch(blocks=blocks)], {Binding.N: n})
     sizes = [(each.blocks, each.threads, each.shared_bytes) for each in recorder.launches]
     assert sizes == [(count, 96, 60000) for count in expected]
 
 
 def test_regimes_and_their_workspace(recorder):
-    small = Schedule((launch(Argument(Slot.ZERO, 1)),), 128, scratch_fixed=5000)
-    large = Schedule((launch(Argument(Slot.ZERO, 2)),), 640, 100, scratch_per_tile=1000)
+    small = Schedule((launch(Argument(Binding.ZERO, 1)),), 128, scratch_fixed=5000)
+    large = Schedule((launch(Argument(Binding.ZERO, 2)),), 640, 100, scratch_per_tile=1000)
     plan = Plan(large, small, small_rows=100)
     program = Program(plan, recorder.device)
     for n in (100, 101):
-        program.run({Slot.N: n})
+        program.run({Binding.N: n})
     assert [each.words for each in recorder.launches] == [[1], [2]]
     sizes = [workspace_bytes(plan, n) - 255 for n in (0, 101, 257, 640, 10**9)]
     assert sizes == [5000, 5000, 5100, 10100, 10100]
@@ -90,7 +90,7 @@ def test_regimes_and_their_workspace(recorder):
 
 @pytest.mark.parametrize(("workspace", "scratch"), [(4096, 4096), (4097, 4352), (4351, 4352)])
 def test_workspace_is_aligned_and_replaces_the_pool(recorder, workspace, scratch):
-    launches = [launch(Argument(Slot.SCRATCH))]
+    launches = [launch(Argument(Binding.SCRATCH))]
     assert run(recorder, launches, {}, workspace=workspace, scratch_fixed=64) == [[scratch]]
     assert not recorder.arguments_of("pool_allocate")
 
@@ -99,7 +99,7 @@ def test_a_warm_run_only_enqueues(recorder):
     plan = Plan(Schedule((launch(),), 128, scratch_fixed=64))
     program, stream = Program(plan, recorder.device), ngpnet.Stream(recorder.device)
     recorder.calls.clear()
-    program.run({Slot.N: 200}, stream)
+    program.run({Binding.N: 200}, stream)
     work = [name for name, _ in recorder.calls if not name.startswith(("context", "exchange"))]
     assert work == ["pool_allocate", "launch", "launch", "pool_free"]
     assert not recorder.arguments_of("context_synchronize")
@@ -109,7 +109,7 @@ def test_a_warm_run_only_enqueues(recorder):
 def test_a_failed_launch_frees_scratch_and_restores_the_context():
     recorder = Recorder(launch=lambda *_: 1)
     with pytest.raises(ngpnet.CudaError, match="CUDA_ERROR_INVALID_VALUE") as caught:
-        run(recorder, [launch()], {Slot.N: 1000}, scratch_fixed=64)
+        run(recorder, [launch()], {Binding.N: 1000}, scratch_fixed=64)
     assert caught.value.code == 1
     assert len(recorder.arguments_of("launch")) == len(recorder.arguments_of("pool_free")) == 1
     assert len(recorder.arguments_of("context_push")) == len(recorder.arguments_of("context_pop"))
@@ -172,8 +172,8 @@ NGPNET_KERNEL(number_rows, 64, 1)(const Words<4> words) {
 @pytest.mark.backends("emulator", "cuda")
 def test_a_real_kernel_from_several_threads_and_streams(device):
     arguments = (
-        Argument(Slot.Y, per_row=4),
-        *map(Argument, (Slot.ROWS, Slot.FIRST_ROW, Slot.SEED)),
+        Argument(Binding.Y, per_row=4),
+        *map(Argument, (Binding.ROWS, Binding.FIRST_ROW, Binding.SEED)),
     )
     kernel = Kernel("number_rows", NUMBER_ROWS, 64, shared_bytes=60000)
     launches = (Launch(kernel, Blocks(per_group=1), arguments, starts_early=True),)
@@ -182,7 +182,7 @@ def test_a_real_kernel_from_several_threads_and_streams(device):
     def work(seed):
         y = ngpnet.DeviceArray(300, "uint32", device)
         with ngpnet.Stream(device, blocking=False) as stream:
-            program.run({Slot.N: 300, Slot.Y: y.ptr, Slot.SEED: seed}, stream)
+            program.run({Binding.N: 300, Binding.Y: y.ptr, Binding.SEED: seed}, stream)
             stream.synchronize()
         return y.numpy()
 

@@ -7,7 +7,7 @@ import pytest
 from ngpnet import DeviceArray
 from ngpnet._runtime.device import get_device
 from ngpnet._runtime.program import Program
-from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Plan, Schedule, Slot
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Kernel, Launch, Plan, Schedule
 
 ELEMENT_TYPES = {"float32": "float", "int32": "int", "uint32": "u32", "uint64": "u64"}
 
@@ -36,9 +36,9 @@ def run(device, body, *, threads=32, blocks=1, shared_bytes=0, **arrays):
     element_types = {name: ELEMENT_TYPES[array.dtype.name] for name, array in arrays.items()}
     kernel = make_kernel(body, element_types, threads, shared_bytes)
     copies = {name: DeviceArray.from_numpy(array, device) for name, array in arrays.items()}
-    slots = {Slot(Slot.X + i): copy.ptr for i, copy in enumerate(copies.values())}
-    launch = Launch(kernel, Blocks(fixed=blocks), tuple(map(Argument, slots)))
-    Program(Plan(Schedule((launch,), TILE_ROWS)), device).run(slots)
+    bindings = {Binding(Binding.X + i): copy.ptr for i, copy in enumerate(copies.values())}
+    launch = Launch(kernel, Blocks(fixed=blocks), tuple(map(Argument, bindings)))
+    Program(Plan(Schedule((launch,), TILE_ROWS)), device).run(bindings)
     return SimpleNamespace(**{name: copy.numpy() for name, copy in copies.items()})
 
 

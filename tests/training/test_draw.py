@@ -4,23 +4,25 @@ import pytest
 import ngpnet
 from ngpnet._runtime.program import Program
 from ngpnet.optimizers.plans import with_drawn_rows
-from ngpnet.plan.program import Plan, Schedule, Slot
+from ngpnet.plan.program import Binding, Plan, Schedule
 from tests.training.setups import drawn_rows, on_device, small_trainer, smooth_data
 
 
 @pytest.mark.backends("emulator", "cuda")
 @pytest.mark.parametrize("n", [1, 300, 512])
 def test_the_kernel_copies_the_same_rows_of_arrays_of_any_width(device, n):
-    widths = {Slot.X: 1, Slot.TARGET: 3, Slot.PDF: 4, Slot.TARGET_GRADIENT: 37}
+    widths = {Binding.X: 1, Binding.TARGET: 3, Binding.PDF: 4, Binding.TARGET_GRADIENT: 37}
     rng = np.random.default_rng(0)
     datasets = [rng.random((1001, width), np.float32) for width in widths.values()]
     tiles = -(-n // 64)
     blank = np.full(64 * tiles * sum(widths.values()), -1, np.float32)
     seed, scratch, *arrays = on_device(device, np.array([5], np.uint64), blank, *datasets)
 
-    slots = {slot: array.ptr for slot, array in zip(widths, arrays, strict=True)}
-    slots |= {Slot.N: n, Slot.DATASET_ROWS: 1001, Slot.STATE: seed.ptr}
-    Program(with_drawn_rows(Plan(Schedule((), 512)), widths), device).run(slots, None, scratch.ptr)
+    bindings = {binding: array.ptr for binding, array in zip(widths, arrays, strict=True)}
+    bindings |= {Binding.N: n, Binding.DATASET_ROWS: 1001, Binding.STATE: seed.ptr}
+    Program(with_drawn_rows(Plan(Schedule((), 512)), widths), device).run(
+        bindings, None, scratch.ptr
+    )
 
     rows, padding = drawn_rows(5, 0, n, 1001), ((0, 64 * tiles - n), (0, 0))
     expected = [np.pad(data[rows], padding, constant_values=-1).ravel() for data in datasets]

@@ -51,13 +51,13 @@ template <class Config> struct Boundary {
   static constexpr bool keeps_inputs = Config::reverses && !is_piecewise_linear(activation);
   static constexpr bool keeps_signs = Config::reverses && !keeps_inputs && activation != Activation::None;
 
-  AnyPlanes<is_hidden, T, Config::width> values;
-  ScaledPlanes<typename Config::TangentType, Config::width, is_hidden> tangents;
+  AnyArray<is_hidden, T, Config::width> values;
+  ScaledArray<typename Config::TangentType, Config::width, is_hidden> tangents;
   // What a reverse sweep needs of the activation's input: all of it, or for a piecewise linear one its signs.
-  AnyPlanes<is_hidden, float, Config::width> inputs[parts];
+  AnyArray<is_hidden, float, Config::width> inputs[parts];
   SignBits<Config::width> signs;
   // By the activation's input. Those of the encoding are float, for the grid's sums.
-  ScaledPlanes<typename Config::GradientType, Config::gradient_width, is_hidden> gradients[parts];
+  ScaledArray<typename Config::GradientType, Config::gradient_width, is_hidden> gradients[parts];
 
   // `z` holds true values: the input of the activation.
   template <int N> NGPNET_FN void put(Rows rows, int first_column, Jet<Sums<N>, parts> z) const {
@@ -98,7 +98,7 @@ template <class Config> struct Boundary {
 
   // What a reverse sweep that starts here will read.
   NGPNET_FN void prefetch(Rows rows) const {
-    for (int part = 0; part < parts; ++part) gradients[part].planes.prefetch(rows);
+    for (int part = 0; part < parts; ++part) gradients[part].array.prefetch(rows);
   }
 
   template <int Threads> NGPNET_FN void finish() const {}

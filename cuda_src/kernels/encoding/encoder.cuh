@@ -4,7 +4,7 @@
 // width, value)` by the whole warp, `get` for reductions, and `set_run` for grids gathered on the spot.
 #pragma once
 
-#include "kernels/gather.cuh"
+#include "kernels/encoding/tables.cuh"
 #include "math/encodings.cuh"
 
 namespace ngpnet {

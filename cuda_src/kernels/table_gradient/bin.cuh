@@ -1,7 +1,7 @@
 // Makes one tile's records for one region, and sorts them by slice in shared memory (see records.cuh).
 #pragma once
 
-#include "kernels/records.cuh"
+#include "kernels/table_gradient/records.cuh"
 
 namespace ngpnet {
 

@@ -2,9 +2,9 @@
 // A warp takes 16 rows at a time, and holds their columns in float.
 #pragma once
 
-#include "kernels/encoder.cuh"
-#include "kernels/head.cuh"
-#include "kernels/slopes.cuh"
+#include "kernels/encoding/encoder.cuh"
+#include "kernels/network/head.cuh"
+#include "kernels/encoding/slopes.cuh"
 
 namespace ngpnet {
 
@@ -80,7 +80,7 @@ template <class Config> struct Pullback : RowwiseKernel<Config> {
   using Encoding = typename Config::Encoding;
   using Steps = typename Encoding::Steps;
   using S = Scalar<Encoding::parts>;
-  JetPlanes<float, Encoding::n_columns, Encoding::parts> gradients;
+  JetArray<float, Encoding::n_columns, Encoding::parts> gradients;
   RowMajor<float, Config::dx_width> dx;
   int output;  // which of a Jacobian's rows to write
 

@@ -16,19 +16,19 @@ namespace ngpnet {
 using Quad = Vector<float, 4>;
 
 // A step goes down the tree with the gradients, and back up with the new weights. A tree with a
-// blockwise stage makes these two legs in separate kernels, with that stage's own between them.
-enum class Leg { Whole, Down, Up };
+// blockwise stage makes these two traversals in separate kernels, with that stage's own between them.
+enum class Traversal { Whole, Down, Up };
 
 NGPNET_FN Quad& quad_at(float* values, u64 first) { return *reinterpret_cast<Quad*>(values + first); }
 
-// Every stage is made from its buffers and its turn, has `update<Leg>(first, gradients)`, and says
+// Every stage is made from its buffers and its `StepInfo`, has `update<Traversal>(first, gradients)`, and says
 // whether it `averages`. Its settings lie `SettingsOffset` bytes into the state block.
 template <class Stage> struct StageTree {
   Stage root;
 
-  NGPNET_FN explicit StageTree(const OptimizerBuffers& buffers) : root(buffers, root_turn(*buffers.state)) {}
+  NGPNET_FN explicit StageTree(const OptimizerBuffers& buffers) : root(buffers, root_info(*buffers.state)) {}
 
-  template <Leg L = Leg::Whole> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+  template <Traversal L = Traversal::Whole> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     root.template update<L>(first, gradients);
   }
 };
@@ -41,12 +41,12 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   OptimizerBuffers buffers;
   AdamRule rule;
 
-  NGPNET_FN AdamStage(const OptimizerBuffers& buffers, Turn turn)
-      : buffers(buffers), rule(buffers.state->settings<AdamSettings>(SettingsOffset), turn) {}
+  NGPNET_FN AdamStage(const OptimizerBuffers& buffers, StepInfo info)
+      : buffers(buffers), rule(buffers.state->settings<AdamSettings>(SettingsOffset), info) {}
 
   // `first` is a multiple of 4. A group in which nothing moves touches no memory.
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
-    if (L == Leg::Up) return;
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+    if (L == Traversal::Up) return;
     if (first >= buffers.n_network_params) {
       const bool any = gradients[0] != 0.f || gradients[1] != 0.f || gradients[2] != 0.f || gradients[3] != 0.f;
       if (rule.moves(rule.settings.tables, float(any))) update_group(first, gradients, 0);
@@ -87,11 +87,11 @@ template <int SettingsOffset, int ArraysOffset> struct SGDStage {
   SGDSettings settings;
   float rate;
 
-  NGPNET_FN SGDStage(const OptimizerBuffers& buffers, Turn turn)
-      : params(buffers.params), settings(buffers.state->settings<SGDSettings>(SettingsOffset)), rate(turn.rate) {}
+  NGPNET_FN SGDStage(const OptimizerBuffers& buffers, StepInfo info)
+      : params(buffers.params), settings(buffers.state->settings<SGDSettings>(SettingsOffset)), rate(info.rate) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
-    if (L == Leg::Up) return;
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+    if (L == Traversal::Up) return;
     Quad weights = quad_at(params, first);
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) weights[i] = settings.apply(weights[i], gradients[i], rate);
@@ -99,19 +99,19 @@ template <int SettingsOffset, int ArraysOffset> struct SGDStage {
   }
 };
 
-// Novograd or Shampoo: leaves its gradients and its turn for kernels/update_blocks.cuh.
+// Novograd or Shampoo: leaves its gradients and its `StepInfo` for kernels/optimizer/update_blocks.cuh.
 template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
   static constexpr bool averages = false;
   OptimizerBuffers buffers;
-  Turn turn;
+  StepInfo info;
 
-  NGPNET_FN BlockwiseStage(const OptimizerBuffers& buffers, Turn turn) : buffers(buffers), turn(turn) {}
+  NGPNET_FN BlockwiseStage(const OptimizerBuffers& buffers, StepInfo info) : buffers(buffers), info(info) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
-    static_assert(L != Leg::Whole, "a blockwise stage cannot run inside one kernel");
-    if (L == Leg::Up) return;
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+    static_assert(L != Traversal::Whole, "a blockwise stage cannot run inside one kernel");
+    if (L == Traversal::Up) return;
     quad_at(buffers.array<float>(ArraysOffset), first) = gradients;
-    if (first == 0) Blockwise::at(buffers.state, SettingsOffset).begin_turn(*buffers.state, turn);
+    if (first == 0) Blockwise::at(buffers.state, SettingsOffset).begin_step(*buffers.state, info);
   }
 };
 
@@ -119,8 +119,8 @@ template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
 template <int SettingsOffset, int ArraysOffset> struct FrozenStage {
   static constexpr bool averages = false;
 
-  NGPNET_FN FrozenStage(const OptimizerBuffers&, Turn) {}
-  template <Leg> NGPNET_FN void update(u64, const Quad&) const {}
+  NGPNET_FN FrozenStage(const OptimizerBuffers&, StepInfo) {}
+  template <Traversal> NGPNET_FN void update(u64, const Quad&) const {}
 };
 
 // Counts the step and moves on to the next batch's seed. Other blocks may still be reading the

@@ -2,11 +2,11 @@
 // Both kernels fill whole warps of rows, and give zeros for inactive levels.
 #pragma once
 
-#include "kernels/gather.cuh"
+#include "kernels/encoding/tables.cuh"
 
 namespace ngpnet {
 
-template <class Config> struct EncodeArguments {
+template <class Config> struct GatherArguments {
   using Encoding = typename Config::Encoding;
   Batch batch;
   int active_levels;
@@ -16,7 +16,7 @@ template <class Config> struct EncodeArguments {
 };
 
 // Reads tables through L2. A block takes threads / 2 rows through `levels_per_block` levels.
-template <class Config> struct Encode : EncodeArguments<Config> {
+template <class Config> struct Gather : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using T = typename Config::Encoding::Type;
   using S = Scalar<Config::Encoding::parts>;
@@ -59,7 +59,7 @@ template <class Config> struct Encode : EncodeArguments<Config> {
 
 // For levels that fit in shared memory, and values alone. A block copies one level's table there,
 // or if that is too large one half of its features, and takes its share of the rows through it.
-template <class Config> struct EncodeStaged : EncodeArguments<Config> {
+template <class Config> struct GatherStaged : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using T = typename Config::Encoding::Type;
   using P = typename Config::Encoding::Param;

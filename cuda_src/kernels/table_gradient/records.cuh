@@ -7,7 +7,7 @@
 // reads, and is worked out again there. So a tile always has room for its records.
 #pragma once
 
-#include "kernels/scatter.cuh"
+#include "kernels/table_gradient/scatter.cuh"
 #include "tile/integer_sums.cuh"
 
 namespace ngpnet {

@@ -1,45 +1,45 @@
 // The end of a field. It applies the output activation, stores the result, and seeds the reverse sweep.
 #pragma once
 
-#include "kernels/boundary.cuh"
+#include "kernels/network/boundary.cuh"
 #include "math/objective.cuh"
 
 namespace ngpnet {
 
 // Where the gradient by the outputs comes from. `One` is 1 for a single output, and 0 for the others.
-enum class Seed { None, Given, Loss, One };
+enum class Upstream { None, Given, Loss, One };
 
 template <class Config> struct Head {
   static constexpr int parts = Config::parts, n_outputs = Config::n_outputs;
   static constexpr Activation activation = Config::activation;
-  static constexpr Seed seed = Config::seed;
+  static constexpr Upstream upstream = Config::upstream;
   static constexpr bool is_head = true;
   // Otherwise the last layer's product can be left out.
-  static constexpr bool needs_values = Config::stores || seed == Seed::Loss || activation != Activation::None;
+  static constexpr bool needs_values = Config::stores || upstream == Upstream::Loss || activation != Activation::None;
 
   RowMajor<typename Config::Output, n_outputs> result;  // y, or with two parts ddy
   RowMajor<typename Config::Given, n_outputs> given;    // dy, or the target
   RowMajor<float, n_outputs> pdf;                       // may be null
-  RowMajor<float, 1> seed_tangent;                      // Seed::One with two parts
-  ScaledPlanes<typename Config::GradientType, Config::gradient_width> gradients[parts];  // written by `put`
-  int output;          // of Seed::One
+  RowMajor<float, 1> upstream_tangent;                  // Upstream::One with two parts
+  ScaledArray<typename Config::GradientType, Config::gradient_width> gradients[parts];  // written by `put`
+  int output;                                                                           // of Upstream::One
   RowWeights weights;  // of the loss, with `Config::weighs`
   i64 batch_rows;
   float* losses;  // [blocks][warps]: each warp's share of the mean
   float loss;
 
   NGPNET_FN void prefetch(Rows rows) const {
-    if constexpr (seed == Seed::Given || seed == Seed::Loss) given.prefetch(rows);
+    if constexpr (upstream == Upstream::Given || upstream == Upstream::Loss) given.prefetch(rows);
   }
 
   // Separate from `apply`, so that the loads can be issued long before it.
   template <int N> NGPNET_FN Sums<N> fetch(Rows rows, int first_column) const {
     Sums<N> x = {};
-    if constexpr (seed == Seed::Given || seed == Seed::Loss) {
+    if constexpr (upstream == Upstream::Given || upstream == Upstream::Loss) {
       x = given.template load<N>(rows, first_column);
-    } else if constexpr (seed == Seed::One && parts == 2) {
-      const float tangents[] = {seed_tangent.at(rows.clamp(rows.of_lane(0)), 0),
-                                seed_tangent.at(rows.clamp(rows.of_lane(1)), 0)};
+    } else if constexpr (upstream == Upstream::One && parts == 2) {
+      const float tangents[] = {upstream_tangent.at(rows.clamp(rows.of_lane(0)), 0),
+                                upstream_tangent.at(rows.clamp(rows.of_lane(1)), 0)};
       for_each_element<N>([&](int j, int h, int e) { x.at[j][h][e] = tangents[h]; });
     }
     return x;
@@ -52,27 +52,28 @@ template <class Config> struct Head {
     Jet<Sums<N>, parts> y;
     assign(y, [&](int j, int h, int e) { return activate<activation>(element(z, j, h, e), k); });
     if constexpr (Config::stores) result.store(rows, first_column, y[parts - 1]);
-    if constexpr (seed == Seed::Loss) fetched = loss_gradient(rows, first_column, y[0], fetched);
+    if constexpr (upstream == Upstream::Loss) fetched = loss_gradient(rows, first_column, y[0], fetched);
     assign(z, [&](int j, int h, int e) {
       const Scalar<parts> slope = activation_slope<activation>(element(z, j, h, e), k);
       const float own = fetched.at[j][h][e];
-      const Scalar<parts> gradient = seed == Seed::One ? slope * make_scalar<parts>(1.f, own) : slope * own;
-      const bool is_seeded = seed != Seed::One || n_outputs == 1 || first_column + column_of_lane(j, e) == output;
-      return is_seeded && is_real(rows, first_column, j, h, e) ? gradient : Scalar<parts>(0.f);
+      const Scalar<parts> gradient = upstream == Upstream::One ? slope * make_scalar<parts>(1.f, own) : slope * own;
+      const bool is_picked =
+          upstream != Upstream::One || n_outputs == 1 || first_column + column_of_lane(j, e) == output;
+      return is_picked && is_real(rows, first_column, j, h, e) ? gradient : Scalar<parts>(0.f);
     });
     return z;
   }
 
   template <int N> NGPNET_FN void put(Rows rows, int first_column, const Jet<Sums<N>, parts>& z) {
     const Jet<Sums<N>, parts> gradient = apply(rows, first_column, z, fetch<N>(rows, first_column));
-    if constexpr (seed != Seed::None) {
+    if constexpr (upstream != Upstream::None) {
       for (int part = 0; part < parts; ++part) gradients[part].store(rows, first_column, gradient[part], {});
     }
   }
 
   // Called once, by every warp.
   template <int Threads> NGPNET_FN void finish() const {
-    if constexpr (seed == Seed::Loss) {
+    if constexpr (upstream == Upstream::Loss) {
       const float sum = sum_over_lanes(loss);
       if (lane_index() == 0) losses[(block_index() * Threads + thread_index()) / 32] = sum;
     }

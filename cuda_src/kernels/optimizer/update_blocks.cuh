@@ -7,13 +7,13 @@
 namespace ngpnet {
 
 // Shared memory holds 128 bytes for reductions, and then a slab of each factor of a product.
-struct Team {
+struct BlockTeam {
   static constexpr int threads = 256, tile = 64, slab_depth = 16, pitch = tile + 4;
   using Run = Vector<float, 4>;
   TeamShare share;
 
   NGPNET_FN bool leads() const { return thread_index() == 0; }
-  NGPNET_FN Team alone() const { return {{0, 1}}; }
+  NGPNET_FN BlockTeam alone() const { return {{0, 1}}; }
 
   template <class Visit> NGPNET_FN void for_each(u32 n, const Visit& visit) const {
     for (u32 i = share.begin(n) + thread_index(), end = share.end(n); i < end; i += threads) visit(i);
@@ -63,8 +63,8 @@ struct Team {
   static NGPNET_FN void load_slab(MatrixView from, u32 front, u32 depth, u32 left, u32 width, float* slab) {
     const bool by_rows = from.column_stride == 1;
     NGPNET_UNROLL
-    for (int turn = 0; turn < slab_depth * tile / threads; ++turn) {
-      const int i = turn * threads + thread_index();
+    for (int info = 0; info < slab_depth * tile / threads; ++info) {
+      const int i = info * threads + thread_index();
       const int k = by_rows ? i / tile : i % slab_depth, column = by_rows ? i % tile : i / slab_depth;
       slab[k * pitch + column] = front + k < depth && left + column < width ? from.at(front + k, left + column) : 0.f;
     }
@@ -72,7 +72,7 @@ struct Team {
 };
 
 template <class Config> struct UpdateBlocks {
-  static_assert(Config::threads == Team::threads);
+  static_assert(Config::threads == BlockTeam::threads);
   TrainingState* state;
   float* params;
   char* arrays;
@@ -82,7 +82,7 @@ template <class Config> struct UpdateBlocks {
     const Blockwise& stage = Blockwise::at(state, settings_offset);
     if (!stage.is_due(*state)) return;
     const typename Config::Method method({stage, params, arrays, block_index() / stage.n_shares});
-    method.run(phase, Team{{block_index() % stage.n_shares, stage.n_shares}});
+    method.run(phase, BlockTeam{{block_index() % stage.n_shares, stage.n_shares}});
   }
 };
 

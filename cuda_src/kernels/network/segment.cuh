@@ -1,17 +1,17 @@
 // A run of layers, fused. Blocks are persistent, weights stay in shared memory, and activations
 // pass from layer to layer in registers. The reverse sweep recomputes them instead of reading them.
 //
-// A block holds several crews, which share the weights and nothing else: while one waits for its
-// products, the others keep the multiprocessor busy. Each crew sums the weight gradients of its own
+// A block holds several teams, which share the weights and nothing else: while one waits for its
+// products, the others keep the multiprocessor busy. Each team sums the weight gradients of its own
 // tiles. The block adds them up at the end, and the join kernel adds the blocks'.
 //
-// A crew's shared memory has, at offsets that each `Layer` names, a matrix for each part of: the
+// A team's shared memory has, at offsets that each `Layer` names, a matrix for each part of: the
 // layer's input, its activation's slope (unless the output tells it), and its output's gradient.
 #pragma once
 
-#include "kernels/head.cuh"
-#include "kernels/resident_layers.cuh"
-#include "kernels/segment_input.cuh"
+#include "kernels/network/head.cuh"
+#include "kernels/network/resident_layers.cuh"
+#include "kernels/network/segment_input.cuh"
 #include "tile/weight_gradient.cuh"
 
 namespace ngpnet {
@@ -23,7 +23,7 @@ template <class Config, int L = 0, bool = (Config::wants_dparams && L < Config::
 
 template <class Config, int L> struct LayerGradients<Config, L, true> {
   using Layer = typename Config::Layers::template At<L>;
-  WeightGradient<typename Config::Engine, Config::crew_warps, Layer::out, Layer::in, Layer::by_inputs,
+  WeightGradient<typename Config::Engine, Config::team_warps, Layer::out, Layer::in, Layer::by_inputs,
                  (Layer::bias_offset >= 0)>
       own;
   LayerGradients<Config, L + 1> later;
@@ -43,10 +43,10 @@ template <class Config> struct Segment {
   using Engine = typename Config::Engine;
   using T = typename Engine::Type;
   using Exit = typename Config::Exit;
-  using Team = Crew<Config::crew_warps>;
+  using Team = WarpTeam<Config::team_warps>;
   template <int L> using Layer = typename Config::Layers::template At<L>;
   static constexpr int parts = Config::parts, last = Config::Layers::size - 1;
-  static constexpr int crews = Config::threads / Team::threads, in = Layer<0>::in, out = Layer<last>::out;
+  static constexpr int teams = Config::threads / Team::threads, in = Layer<0>::in, out = Layer<last>::out;
   static constexpr bool reverses = Config::wants_dparams || Config::wants_input_gradient;
   template <int N> using Operands = Jet<Operand<T, N>, parts>;
   template <int N> using Floats = Jet<Sums<N>, parts>;
@@ -58,9 +58,10 @@ template <class Config> struct Segment {
   typename Config::Encoder encoder;  // if `Config::encodes`
   typename Config::Input input;
   Exit exit;
-  typename Config::Tap taps[last + 1];  // boundaries within the run, which a later reverse sweep will read
+  typename Config::InnerBoundary
+      inner_boundaries[last + 1];       // boundaries within the run, which a later reverse sweep will read
   float* partials;                      // [blocks][Config::partial_floats]
-  u32* alarm;
+  u32* found_inf;
 
   NGPNET_FN void run() {
     Worker worker{*this};
@@ -71,7 +72,7 @@ template <class Config> struct Segment {
   // What one thread knows.
   struct Worker {
     Segment& kernel;
-    const Team crew = {};
+    const Team team = {};
     ResidentLayers<Config> layers = {};
     LayerGradients<Config> gradients = {};
     RunningExponent<T> running = {};
@@ -82,9 +83,9 @@ template <class Config> struct Segment {
     Sums<out> fetched = {};
 
     NGPNET_FN void run() {
-      const int n = kernel.batch.size(), step = block_count() * crews * Team::rows;
-      int first = (crew.index * block_count() + block_index()) * Team::rows;
-      const auto rows_at = [&](int crew_first) { return crew.rows_at(crew_first, n, kernel.backwards); };
+      const int n = kernel.batch.size(), step = block_count() * teams * Team::rows;
+      int first = (team.index * block_count() + block_index()) * Team::rows;
+      const auto rows_at = [&](int team_first) { return team.rows_at(team_first, n, kernel.backwards); };
       // Where there are registers for them, a tile's input and its dy or target are loaded a tile ahead.
       Operands<in> next_input = {};
       Sums<out> next_fetched = {};
@@ -97,8 +98,8 @@ template <class Config> struct Segment {
 
       for (; first < n; first += step) {
         rows = rows_at(first);
-        // The last tile's products may still be reading the crew's matrices.
-        if constexpr (Config::wants_dparams) crew.sync();
+        // The last tile's products may still be reading the team's matrices.
+        if constexpr (Config::wants_dparams) team.sync();
         else sync_warp();
         const Operands<in> a = Config::loads_ahead ? next_input : load_input(rows);
         fetched = next_fetched;
@@ -116,15 +117,15 @@ template <class Config> struct Segment {
       kernel.exit.template finish<Config::threads>();
     }
 
-    // Shared memory starts with a word for each warp for the block's reductions, and one for the crews'.
+    // Shared memory starts with a word for each warp for the block's reductions, and one for the teams'.
     static NGPNET_FN int* exchange() { return reinterpret_cast<int*>(shared_memory()); }
 
-    template <int N> NGPNET_FN Matrix<T, N> crew_matrix(int offset, int part) const {
-      return {shared_memory() + Config::crews_at + crew.index * Config::crew_bytes + offset +
+    template <int N> NGPNET_FN Matrix<T, N> team_matrix(int offset, int part) const {
+      return {shared_memory() + Config::teams_at + team.index * Config::team_bytes + offset +
               part * Team::rows * N * int(sizeof(T))};
     }
     template <int N> NGPNET_FN Matrix<T, N> own_rows(int offset, int part) const {
-      return crew_matrix<N>(offset, part).from_row(crew.warp * warp_rows);
+      return team_matrix<N>(offset, part).from_row(team.warp * warp_rows);
     }
     // The segment's input and its seed may end in constant zeros. Where stmatrix and wgmma share such an
     // operand, ptxas 13.0 can set its registers between the two, so those take plain stores.
@@ -147,7 +148,7 @@ template <class Config> struct Segment {
     NGPNET_FN void prefetch(Rows next) const {
       if constexpr (Config::encodes) kernel.encoder.inputs.x.prefetch(next);
       if constexpr (!Config::encodes && !Config::loads_ahead) kernel.input.values.prefetch(next);
-      if constexpr (parts == 2) kernel.input.tangents.planes.prefetch(next);
+      if constexpr (parts == 2) kernel.input.tangents.array.prefetch(next);
       if constexpr (reverses && !Config::fetches_ahead) kernel.exit.prefetch(next);
       if constexpr (reverses && Config::Input::keeps_signs) kernel.input.signs.prefetch(next);
     }
@@ -163,7 +164,7 @@ template <class Config> struct Segment {
         kernel.exit.put(rows, 0, last_layer(a));
       } else {
         const Floats<Layer<L>::out> z = layers.template forward<L>(a, tangent_scale);
-        if constexpr (Layer<L>::is_tapped) kernel.taps[L].put(rows, 0, z);
+        if constexpr (Layer<L>::has_boundary) kernel.inner_boundaries[L].put(rows, 0, z);
         infer<L + 1>(activated<T, Layer<L>::activation>(z, Layer<L>::activation_parameter));
       }
     }
@@ -176,7 +177,7 @@ template <class Config> struct Segment {
           keep<L == 0>(This::input_at, part, a[part]);
       }
       if constexpr (L == last) {
-        return seed(a);
+        return output_gradient(a);
       } else {
         const Floats<This::out> z = layers.template forward<L>(a, tangent_scale);
         if constexpr (!is_piecewise_linear(This::activation)) {
@@ -195,7 +196,7 @@ template <class Config> struct Segment {
 
     // The gradient by the last layer's sums. It also settles the scales for the way back: d' must
     // have room for its own values, and for the products of d and the forward tangents.
-    NGPNET_FN Operands<out> seed(const Operands<Layer<last>::in>& a) {
+    NGPNET_FN Operands<out> output_gradient(const Operands<Layer<last>::in>& a) {
       Operands<out> d;
       const auto settle = [&](int part, RowScale fit) {
         return gradient_scale[part] = part == 0 ? fit : covering(fit, gradient_scale[0] + tangent_scale);
@@ -214,7 +215,7 @@ template <class Config> struct Segment {
         }
       }
       if constexpr (Config::wants_dparams) {
-        running.cover(crew.template greatest_exponent<T>(gradient_scale[parts - 1], exchange() + 32), gradients);
+        running.cover(team.template greatest_exponent<T>(gradient_scale[parts - 1], exchange() + 32), gradients);
       } else {
         sync_warp();
       }
@@ -236,12 +237,12 @@ template <class Config> struct Segment {
                                            scaled(d[part], product - both_rows(running.value)));
         }
         Engine::publish();
-        crew.sync();
+        team.sync();
         for (int part = 0; part < parts; ++part) {
-          gradients.template of<L>().add(crew.warp, crew_matrix<This::out>(This::gradient_at, part),
-                                         crew_matrix<This::in>(This::input_at, parts - 1 - part));
+          gradients.template of<L>().add(team.warp, team_matrix<This::out>(This::gradient_at, part),
+                                         team_matrix<This::in>(This::input_at, parts - 1 - part));
         }
-        gradients.template of<L>().add_bias(crew.warp, crew_matrix<This::out>(This::gradient_at, parts - 1));
+        gradients.template of<L>().add_bias(team.warp, team_matrix<This::out>(This::gradient_at, parts - 1));
       }
 
       if constexpr (goes_on) {
@@ -270,20 +271,20 @@ template <class Config> struct Segment {
       return d;
     }
 
-    // All crews hold the same elements in the same threads, so the others hand theirs to the first.
+    // All teams hold the same elements in the same threads, so the others hand theirs to the first.
     NGPNET_FN void store_gradients() {
-      running.settle(gradients, kernel.alarm);
-      if constexpr (crews > 1) {
-        // [sum][thread of the other crews]
+      running.settle(gradients, kernel.found_inf);
+      if constexpr (teams > 1) {
+        // [sum][thread of the other teams]
         float* const handover = reinterpret_cast<float*>(exchange() + 64);
         constexpr int others = Config::threads - Team::threads;
         int i = 0;
-        crew.sync();  // implied by the next barrier, but not to compute-sanitizer's racecheck
+        team.sync();  // implied by the next barrier, but not to compute-sanitizer's racecheck
         sync_block();
-        if (crew.index > 0)
+        if (team.index > 0)
           gradients.for_each_sum([&](float& sum) { handover[i++ * others + thread_index() - Team::threads] = sum; });
         sync_block();
-        if (crew.index > 0) return;
+        if (team.index > 0) return;
         NGPNET_ROLLED
         for (int thread = thread_index(); thread < others; thread += Team::threads) {
           i = 0;
@@ -293,7 +294,7 @@ template <class Config> struct Segment {
       for_each_index<last + 1>([&](auto index) {
         using This = Layer<decltype(index)::value>;
         float* to = kernel.partials + block_index() * Config::partial_floats + This::partial_at;
-        gradients.template of<decltype(index)::value>().template store<This>(crew.warp, to);
+        gradients.template of<decltype(index)::value>().template store<This>(team.warp, to);
       });
     }
   };

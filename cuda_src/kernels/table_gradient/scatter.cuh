@@ -2,7 +2,7 @@
 // times the gradient by the features. On duals, the tangent of that product.
 #pragma once
 
-#include "kernels/gather.cuh"
+#include "kernels/encoding/tables.cuh"
 
 namespace ngpnet {
 
@@ -47,7 +47,7 @@ template <class Config> struct Scatter {
   Batch batch;
   int active_levels;
   Inputs<Encoding::n_inputs, parts, Encoding::has_ddx> inputs;
-  JetPlanes<float, Encoding::n_columns, parts> gradients;
+  JetArray<float, Encoding::n_columns, parts> gradients;
   u64 seed;
   const u64* seed_offset;  // may be null
 
@@ -73,8 +73,8 @@ template <class Config> struct Scatter {
   }
 
   template <int R> NGPNET_FN void load_gradients(int first, int l, int feature, S (&run)[R]) const {
-    const auto load = [&](const auto& planes) {
-      return *reinterpret_cast<const Vector<float, R>*>(planes.word(first, Grid::column + l * F + feature));
+    const auto load = [&](const auto& array) {
+      return *reinterpret_cast<const Vector<float, R>*>(array.word(first, Grid::column + l * F + feature));
     };
     const Vector<float, R> values = load(gradients.values), tangents = parts == 2 ? load(gradients.tangents) : values;
     for (int r = 0; r < R; ++r) run[r] = make_scalar<parts>(values[r], tangents[r]);

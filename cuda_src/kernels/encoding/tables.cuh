@@ -102,9 +102,9 @@ template <class P, int Parts, bool HasTangent> struct Tables {
 };
 
 // Columns of values in T, and of their tangents in float.
-template <class T, int Width, int Parts> struct JetPlanes {
-  Planes<T, Width> values;
-  Planes<float, Width> tangents;
+template <class T, int Width, int Parts> struct JetArray {
+  TiledArray<T, Width> values;
+  TiledArray<float, Width> tangents;
 
   NGPNET_FN Scalar<Parts> at(int row, int column) const {
     return make_scalar<Parts>(widen(values.at(row, column)), Parts == 2 ? tangents.at(row, column) : 0.f);
@@ -118,11 +118,11 @@ template <class T, int Width, int Parts> struct JetPlanes {
   }
 };
 
-// What the encode kernel leaves for later kernels. Feature f of a grid's level l is column
+// What the gather kernel leaves for later kernels. Feature f of a grid's level l is column
 // c = Grid::feature_column + l F + f. Its slope along axis d, in cells, is `slope_column`.
 template <class Config> struct Gathered {
-  JetPlanes<typename Config::Type, Config::feature_width, Config::parts> features;
-  JetPlanes<typename Config::Type, Config::slope_width, Config::parts> slopes;
+  JetArray<typename Config::Type, Config::feature_width, Config::parts> features;
+  JetArray<typename Config::Type, Config::slope_width, Config::parts> slopes;
 
   template <class Grid> static NGPNET_FN int slope_column(int level, int axis) {
     return Grid::slope_column + (level * Grid::n_inputs + axis) * Grid::n_features;

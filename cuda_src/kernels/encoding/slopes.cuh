@@ -1,8 +1,8 @@
-// Products with the grids' Jacobian J, from the slopes that the encode kernel left. A thread takes a row, so a warp
-// reads and writes whole lines of each plane. Inactive levels have slopes of zero, and need no branch.
+// Products with the grids' Jacobian J, from the slopes that the gather kernel left. A thread takes a row, so a warp
+// reads and writes whole lines of each column. Inactive levels have slopes of zero, and need no branch.
 #pragma once
 
-#include "kernels/gather.cuh"
+#include "kernels/encoding/tables.cuh"
 
 namespace ngpnet {
 
@@ -18,12 +18,12 @@ template <class Encoding> constexpr bool slopes_fit = Encoding::parts == 1 && En
 template <class Encoding, bool Held = slopes_fit<Encoding>> struct RowSlopes {
   using T = typename Encoding::Type;
   using S = Scalar<Encoding::parts>;
-  using Storage = Planes<T, Encoding::slope_width>;
-  using Gradients = JetPlanes<float, Encoding::n_columns, Encoding::parts>;
+  using Storage = TiledArray<T, Encoding::slope_width>;
+  using Gradients = JetArray<float, Encoding::n_columns, Encoding::parts>;
 
   NGPNET_FN RowSlopes(const Gathered<Encoding>& gathered, int row) : gathered(gathered), row(row) {
     NGPNET_UNROLL
-    for (int i = 0; i < (Held ? Storage::n_planes : 0); ++i) words[i] = *gathered.slopes.values.word(row, i);
+    for (int i = 0; i < (Held ? Storage::row_words : 0); ++i) words[i] = *gathered.slopes.values.word(row, i);
   }
 
   // Adds J^T p to `sum`, which starts at the grid's first input, over every `Stride`-th level from `first_level` on.
@@ -55,11 +55,12 @@ template <class Encoding, bool Held = slopes_fit<Encoding>> struct RowSlopes {
  private:
   const Gathered<Encoding>& gathered;
   const int row;
-  u32 words[Held ? greatest(Storage::n_planes, 1) : 1];
+  u32 words[Held ? greatest(Storage::row_words, 1) : 1];
 
   template <class Grid> NGPNET_FN S slope(int l, int axis, int feature) const {
-    const u32 column = gathered.template slope_column<Grid>(l, axis) + feature, plane = column / Storage::per_word;
-    const u32 word = Held ? words[plane] : *gathered.slopes.values.word(row, plane);
+    const u32 column = gathered.template slope_column<Grid>(l, axis) + feature,
+              word_column = column / Storage::per_word;
+    const u32 word = Held ? words[word_column] : *gathered.slopes.values.word(row, word_column);
     float value = float_from_bits(word);
     if constexpr (!is_float<T>) value = column % 2 ? unpack_pair<T>(word)[1] : unpack_pair<T>(word)[0];
     return make_scalar<Encoding::parts>(value, Encoding::parts == 2 ? gathered.slopes.tangents.at(row, column) : 0.f);

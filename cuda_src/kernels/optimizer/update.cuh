@@ -1,7 +1,7 @@
 // The kernels that turn a finished gradient into a step. Both stride over groups of four parameters.
 #pragma once
 
-#include "kernels/wrapper_stages.cuh"
+#include "kernels/optimizer/wrapper_stages.cuh"
 
 namespace ngpnet {
 
@@ -33,7 +33,7 @@ template <class Config> struct ScreenGradient {
   }
 };
 
-// Runs one leg of the optimizer `Config::Root` on every parameter. The last leg ends the step.
+// Runs one traversal of the optimizer `Config::Root` on every parameter. The last traversal ends the step.
 template <class Config> struct Update {
   OptimizerBuffers optimizer;
   const Quad* dparams;  // [capacity / 4], padded with zeros
@@ -42,10 +42,10 @@ template <class Config> struct Update {
   NGPNET_FN void run() const {
     const u64 groups = optimizer.capacity / 4, stride = u64(block_count()) * Config::threads;
     const auto load = [&](u64 group) {
-      return Config::leg != Leg::Up && group < groups ? load_streaming(dparams + group) : Quad{};
+      return Config::traversal != Traversal::Up && group < groups ? load_streaming(dparams + group) : Quad{};
     };
 
-    // What a group loads depends on its gradients, so these are fetched one turn ahead.
+    // What a group loads depends on its gradients, so these are fetched one iteration ahead.
     u64 group = u64(block_index()) * Config::threads + thread_index();
     Quad next = load(group);
     const typename Config::Root root(optimizer);
@@ -53,10 +53,10 @@ template <class Config> struct Update {
       for (; group < groups; group += stride) {
         const Quad gradients = next;
         next = load(group + stride);
-        root.template update<Config::leg>(4 * group, gradients);
+        root.template update<Config::traversal>(4 * group, gradients);
       }
     }
-    if (Config::leg != Leg::Down) end_step(optimizer.state, keeps_seed);
+    if (Config::traversal != Traversal::Down) end_step(optimizer.state, keeps_seed);
   }
 };
 

@@ -2,7 +2,7 @@
 // one piece, goes through its share of the rows, and leaves a partial table for the join kernel.
 #pragma once
 
-#include "kernels/scatter.cuh"
+#include "kernels/table_gradient/scatter.cuh"
 #include "tile/integer_sums.cuh"
 
 namespace ngpnet {

@@ -1,8 +1,8 @@
-// Where a segment's first operand comes from: the boundary's planes, or an encoding computed on the spot.
+// Where a segment's first operand comes from: the boundary's arrays, or an encoding computed on the spot.
 #pragma once
 
-#include "kernels/boundary.cuh"
-#include "kernels/encoder.cuh"
+#include "kernels/network/boundary.cuh"
+#include "kernels/encoding/encoder.cuh"
 #include "tile/matrix.cuh"
 
 namespace ngpnet {

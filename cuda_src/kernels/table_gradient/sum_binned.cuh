@@ -1,7 +1,7 @@
 // Sums one slice's records from all tiles (see records.cuh), and hands the finished gradient to the sink.
 #pragma once
 
-#include "kernels/records.cuh"
+#include "kernels/table_gradient/records.cuh"
 #include "kernels/sinks.cuh"
 
 namespace ngpnet {

@@ -1,14 +1,14 @@
 // The stages that wrap others; see optimizer_stages.cuh for what a stage is.
 #pragma once
 
-#include "kernels/optimizer_stages.cuh"
+#include "kernels/optimizer/optimizer_stages.cuh"
 #include "math/optimizer_wrappers.cuh"
 
 namespace ngpnet {
 
 template <int SettingsOffset, int ArraysOffset, class Nested> struct ExponentialDecayStage : Nested {
-  NGPNET_FN ExponentialDecayStage(const OptimizerBuffers& buffers, Turn turn)
-      : Nested(buffers, buffers.state->settings<ExponentialDecaySettings>(SettingsOffset).nested_turn(turn)) {}
+  NGPNET_FN ExponentialDecayStage(const OptimizerBuffers& buffers, StepInfo info)
+      : Nested(buffers, buffers.state->settings<ExponentialDecaySettings>(SettingsOffset).nested_info(info)) {}
 };
 
 // What the stages that keep inference weights have in common.
@@ -17,7 +17,8 @@ template <int ArraysOffset, class Nested> struct Averaging {
   OptimizerBuffers buffers;
   Nested nested;
 
-  NGPNET_FN Averaging(const OptimizerBuffers& buffers, Turn turn) : buffers(buffers), nested(below(buffers), turn) {}
+  NGPNET_FN Averaging(const OptimizerBuffers& buffers, StepInfo info)
+      : buffers(buffers), nested(below(buffers), info) {}
 
   static NGPNET_FN OptimizerBuffers below(const OptimizerBuffers& buffers) {
     return below_average(buffers, ArraysOffset, Nested::averages);
@@ -27,12 +28,12 @@ template <int ArraysOffset, class Nested> struct Averaging {
 template <int SettingsOffset, int ArraysOffset, class Nested> struct EmaStage : Averaging<ArraysOffset, Nested> {
   float share;
 
-  NGPNET_FN EmaStage(const OptimizerBuffers& buffers, Turn turn)
-      : Averaging<ArraysOffset, Nested>(buffers, turn),
-        share(buffers.state->settings<EmaSettings>(SettingsOffset).share(turn)) {}
+  NGPNET_FN EmaStage(const OptimizerBuffers& buffers, StepInfo info)
+      : Averaging<ArraysOffset, Nested>(buffers, info),
+        share(buffers.state->settings<EmaSettings>(SettingsOffset).share(info)) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
-    if constexpr (L == Leg::Down) {
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+    if constexpr (L == Traversal::Down) {
       this->nested.template update<L>(first, gradients);
     } else {
       // Loaded first, to be in flight together with the nested stage's state.
@@ -51,20 +52,20 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct AverageStag
   static constexpr int sums_offset = ArraysOffset + 4 * Nested::averages;
   AverageRule rule;
 
-  NGPNET_FN AverageStage(const OptimizerBuffers& buffers, Turn turn)
-      : Averaging<ArraysOffset, Nested>(buffers, turn), rule(buffers.state->settings<u32>(SettingsOffset), turn) {}
+  NGPNET_FN AverageStage(const OptimizerBuffers& buffers, StepInfo info)
+      : Averaging<ArraysOffset, Nested>(buffers, info), rule(buffers.state->settings<u32>(SettingsOffset), info) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     this->nested.template update<L>(first, gradients);
-    if (L == Leg::Down) return;
+    if (L == Traversal::Down) return;
     const OptimizerBuffers& buffers = this->buffers;
     const auto own = [&](int array) -> Quad& { return quad_at(buffers.array<float>(sums_offset + 4 * array), first); };
-    Quad newer = own(0), older = own(1), samples = own(2 + rule.slot), mean = quad_at(buffers.params, first);
+    Quad newer = own(0), older = own(1), samples = own(2 + rule.oldest), mean = quad_at(buffers.params, first);
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) mean[i] = rule.apply(mean[i], samples[i], newer[i], older[i]);
     own(0) = newer;
     own(1) = older;
-    own(2 + rule.slot) = samples;
+    own(2 + rule.oldest) = samples;
     quad_at(buffers.inference, first) = mean;
   }
 };
@@ -73,15 +74,15 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct LookaheadSt
   bool meets;
   float share;
 
-  NGPNET_FN LookaheadStage(const OptimizerBuffers& buffers, Turn turn)
-      : Averaging<ArraysOffset, Nested>(buffers, turn) {
+  NGPNET_FN LookaheadStage(const OptimizerBuffers& buffers, StepInfo info)
+      : Averaging<ArraysOffset, Nested>(buffers, info) {
     const LookaheadSettings settings = buffers.state->settings<LookaheadSettings>(SettingsOffset);
-    meets = settings.meets(turn);
-    share = settings.share(turn);
+    meets = settings.meets(info);
+    share = settings.share(info);
   }
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
-    if (L != Leg::Up && meets) {
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+    if (L != Traversal::Up && meets) {
       const Quad fast = quad_at(this->buffers.params, first);
       Quad slow = quad_at(this->buffers.inference, first);
       NGPNET_UNROLL
@@ -99,12 +100,12 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStag
   BatchedRule rule;
   Nested nested;
 
-  NGPNET_FN BatchedStage(const OptimizerBuffers& buffers, Turn turn)
-      : buffers(buffers), rule(buffers.state->settings<u32>(SettingsOffset), turn), nested(buffers, rule.nested_turn) {}
+  NGPNET_FN BatchedStage(const OptimizerBuffers& buffers, StepInfo info)
+      : buffers(buffers), rule(buffers.state->settings<u32>(SettingsOffset), info), nested(buffers, rule.nested_info) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     Quad mean = {};
-    if (L != Leg::Up) {
+    if (L != Traversal::Up) {
       Quad& mean_at = quad_at(buffers.array<float>(ArraysOffset), first);
       mean = mean_at;
       NGPNET_UNROLL
@@ -113,7 +114,7 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStag
     }
     if (rule.ends_group) {
       nested.template update<L>(first, mean);
-    } else if (averages && L != Leg::Down && rule.nested_turn.step == 0) {  // there is no average yet
+    } else if (averages && L != Traversal::Down && rule.nested_info.step == 0) {  // there is no average yet
       quad_at(buffers.inference, first) = quad_at(buffers.params, first);
     }
   }
@@ -124,18 +125,18 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStag
 template <int SettingsOffset, int ArraysOffset, class... Children> struct CompositeStage {
   static constexpr bool averages = (Children::averages || ...);
   OptimizerBuffers buffers;
-  Turn turn;
+  StepInfo info;
 
-  NGPNET_FN CompositeStage(const OptimizerBuffers& buffers, Turn turn) : buffers(buffers), turn(turn) {}
+  NGPNET_FN CompositeStage(const OptimizerBuffers& buffers, StepInfo info) : buffers(buffers), info(info) {}
 
-  template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
+  template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     const Slice* slice = &buffers.state->settings<Slice>(SettingsOffset);
     (update_slice<L, Children>(*slice++, first, gradients), ...);
   }
 
  private:
   // A child always updates all four parameters. Those that are a neighbour's are put back afterwards.
-  template <Leg L, class Child>
+  template <Traversal L, class Child>
   NGPNET_FN void update_slice(const Slice& slice, u64 first, const Quad& gradients) const {
     if (first + 4 <= slice.begin || first >= slice.end) return;
     const bool is_shared = first < slice.begin || first + 4 > slice.end;
@@ -144,9 +145,9 @@ template <int SettingsOffset, int ArraysOffset, class... Children> struct Compos
       old_weights = quad_at(buffers.params, first);
       if (averages) old_inference = quad_at(buffers.inference, first);
     }
-    const Child child(slice.nested_buffers(buffers), slice.nested_turn(turn));
+    const Child child(slice.nested_buffers(buffers), slice.nested_info(info));
     child.template update<L>(first - slice.base(), gradients);
-    if (averages && !Child::averages && L != Leg::Down)
+    if (averages && !Child::averages && L != Traversal::Down)
       quad_at(buffers.inference, first) = quad_at(buffers.params, first);
     if (!is_shared) return;
     NGPNET_UNROLL

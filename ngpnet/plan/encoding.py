@@ -1,0 +1,355 @@
+"""Describes an encoding to the kernels, as C++ structs."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ngpnet.layout.parts import Encoding, Fill, Formula, Grid, Layout, Level, Reduction, Step
+from ngpnet.plan.builder import (
+    BATCH,
+    OUTPUT,
+    Arguments,
+    Builder,
+    array_tile_bytes,
+    prefixed,
+    rows_of,
+)
+from ngpnet.plan.layers import Endpoint
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks
+from ngpnet.plan.request import FieldSpec
+from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES, Constant, braced, make_launch, struct, table
+from ngpnet.rounding import divide_up, round_up
+
+
+def feature_columns(encoding: Encoding) -> list[int]:
+    """Where each grid starts among the gathered features, and last their width."""
+    return [0, *accumulate(round_up(grid.width, 2) for grid in encoding.grids)]
+
+
+def slope_columns(encoding: Encoding) -> list[int]:
+    return [0, *accumulate(round_up(grid.width * grid.n_inputs, 2) for grid in encoding.grids)]
+
+
+def step_name(encoding: Encoding, step: Step) -> str:
+    return f"Step{encoding.steps.index(step)}"
+
+
+def describe_encoding(builder: Builder, steps: Sequence[Step], *, gathers: bool = False) -> str:
+    """Defines `steps`, and `EncodingConfig`."""
+    encoding, job = builder.layout.encoding, builder.job
+    names = ", ".join(step_name(encoding, step) for step in steps)
+    config = struct(
+        "EncodingConfig",
+        {
+            "Type": builder.type_name,
+            "Param": TYPE_NAMES[builder.spec.param_dtype],
+            "Steps": f"List<{names}>",
+        },
+        parts=job.parts,
+        has_ddx=job.ddx,
+        has_ddparams=job.ddparams,
+        gathers=gathers,
+        n_inputs=builder.layout.n_input_dims,
+        width=encoding.width,
+        n_columns=encoding.n_columns,
+        feature_width=feature_columns(encoding)[-1],
+        slope_width=slope_columns(encoding)[-1],
+    )
+    return "\n".join([*(_describe_step(encoding, step) for step in steps), config])
+
+
+def input_arguments(builder: Builder) -> Arguments:
+    """For a kernel's `inputs` and `active_levels`."""
+    width = builder.layout.n_input_dims
+    return {
+        "inputs.x.data": rows_of(Binding.X, width),
+        "inputs.ddx.data": rows_of(Binding.DDX, width),
+        "active_levels": Argument(Binding.ACTIVE_LEVELS),
+    }
+
+
+def _describe_step(encoding: Encoding, step: Step) -> str:
+    name = step_name(encoding, step)
+    kind = f"StepKind::{type(step).__name__}"
+    if isinstance(step, Grid):
+        return _describe_grid(encoding, step, name)
+    if isinstance(step, Formula):
+        place = (step.first_input, step.n_inputs, step.column, step.width)
+        values = (step.count, float(step.scale), float(step.offset))
+        formula = braced(f"FormulaKind::{step.kind}", *place, *values)
+        return struct(name, None, {"Formula formula()": formula}, kind=kind)
+    if isinstance(step, Fill):
+        return struct(
+            name, kind=kind, column=step.column, width=step.width, value=float(step.value)
+        )
+    operands = table("int", f"operands_of_{name}", map(str, step.operands))
+    return operands + struct(
+        name,
+        None,
+        {"int operand(int i)": f"operands_of_{name}[i]"},
+        kind=kind,
+        product=step.product,
+        column=step.column,
+        width=step.width,
+        n_operands=len(step.operands),
+    )
+
+
+def _describe_grid(encoding: Encoding, grid: Grid, name: str) -> str:
+    index = encoding.grids.index(grid)
+    return table("Level", f"levels_of_{name}", map(_level_row, grid.levels)) + struct(
+        name,
+        None,
+        {"const Level& level(int l)": f"levels_of_{name}[l]"},
+        kind="StepKind::Grid",
+        first_input=grid.first_input,
+        n_inputs=grid.n_inputs,
+        column=grid.column,
+        n_features=grid.n_features,
+        n_levels=len(grid.levels),
+        interpolation=f"Interpolation::{grid.interpolation}",
+        hash=f"Hash::{grid.hash}",
+        stochastic=grid.stochastic,
+        clamp=grid.clamp,
+        feature_column=feature_columns(encoding)[index],
+        slope_column=slope_columns(encoding)[index],
+    )
+
+
+def _level_row(level: Level) -> str:
+    inverse = (2**32 - 1) // level.size
+    strides = braced(*level.strides)
+    return braced(float(level.scale), level.size, inverse, level.offset, level.hashed, strides)
+
+
+GATHER_THREADS = 256
+LEVELS_PER_BLOCK = 4
+STAGED_THREADS = 1024
+STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
+MOST_STAGED_PIECES = 2  # of an entry's features; each piece works out the same corners
+INLINE_CORNERS = 256  # the most reads per row that are compiled into a segment
+
+TABLES: Arguments = {
+    "tables.params": Argument(Binding.PARAMS),
+    "tables.ddparams": Argument(Binding.DDPARAMS),
+}
+
+
+def saved_bytes_per_tile(spec: FieldSpec) -> int:
+    """`saved` holds the grids' features. bfloat16 has room for the float32 of older cards."""
+    dtype = "float16" if spec.precision == "float16" else "float32"
+    return array_tile_bytes(dtype, feature_columns(spec.layout.encoding)[-1])
+
+
+def prefers_inline_gather(builder: Builder) -> bool:
+    """Whether a segment that encodes should also read the tables itself.
+
+    That saves a launch and hides the layers behind the reads. But it reads all levels at once, so
+    their tables must fit L2 together, and the reverse sweep leaves it too few warps.
+    """
+    grids, job = builder.layout.encoding.grids, builder.job
+    if job.saved or job.dx or sum(len(g.levels) << g.n_inputs for g in grids) > INLINE_CORNERS:
+        return False
+    if builder.is_small:
+        return True
+    n_table_params = builder.layout.n_params - builder.layout.n_network_params
+    fits_cache = (
+        n_table_params * TYPE_BYTES[builder.spec.param_dtype] <= builder.limits.l2_bytes / 2
+    )
+    return fits_cache and not job.reverses and not all(_is_staged(builder, g) for g in grids)
+
+
+def plan_features(builder: Builder, *, slopes: bool) -> Arguments:
+    """Makes the grids' features available. Returns the arguments of the kernels' `Gathered`."""
+    encoding, job, scratch = builder.layout.encoding, builder.job, builder.scratch
+    gathered = {}
+    widths = {"features": feature_columns(encoding)[-1]}
+    if slopes:
+        widths["slopes"] = slope_columns(encoding)[-1]
+    values_suffice = not slopes and job.parts == 1
+    for member, width in widths.items():
+        if job.saved and values_suffice:
+            per_row = saved_bytes_per_tile(builder.spec) // TILE_ROWS
+            gathered[f"gathered.{member}.values.data"] = Argument(Binding.SAVED, per_row=per_row)
+            scratch.saved_per_tile += array_tile_bytes(builder.precision, width)
+        else:
+            gathered[f"gathered.{member}.values.data"] = scratch.array(builder.precision, width)
+        if job.parts == 2:
+            gathered[f"gathered.{member}.tangents.data"] = scratch.array("float32", width)
+    if not (job.saved and values_suffice and job.reverses):
+        for grid in encoding.grids:
+            _gather_grid(
+                builder, grid, gathered, slopes, values_suffice and _is_staged(builder, grid)
+            )
+    return gathered
+
+
+def _staged_bytes(builder: Builder, grid: Grid) -> int:
+    return max(level.size for level in grid.levels) * grid.n_features * builder.type_bytes
+
+
+def _is_staged(builder: Builder, grid: Grid) -> bool:
+    pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
+    return not builder.is_small and pieces <= min(grid.n_features, MOST_STAGED_PIECES)
+
+
+def _gather_grid(
+    builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool
+) -> None:
+    n_levels = len(grid.levels)
+    pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
+    if staged:
+        owners = n_levels * pieces
+        shares = max(builder.limits.multiprocessors // owners, 1)
+        blocks = Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners)
+    else:
+        blocks = Blocks(
+            per_group=divide_up(n_levels, LEVELS_PER_BLOCK), group_rows=GATHER_THREADS // 2
+        )
+    threads = STAGED_THREADS if staged else GATHER_THREADS
+    config = struct(
+        "Config",
+        {"Encoding": "EncodingConfig", "Grid": step_name(builder.layout.encoding, grid)},
+        threads=threads,
+        levels_per_block=LEVELS_PER_BLOCK,
+        slopes=slopes,
+        pieces=pieces,
+    )
+    builder.launches.append(
+        make_launch(
+            "encoding/gather",
+            "GatherStaged" if staged else "Gather",
+            f"{describe_encoding(builder, [grid])}\n{config}",
+            BATCH | input_arguments(builder) | TABLES | gathered,
+            threads=threads,
+            blocks=blocks,
+            needs_cache=not staged and not builder.is_small,
+            shared_bytes=round_up(_staged_bytes(builder, grid) // pieces, 16) if staged else 0,
+        )
+    )
+
+
+ROW_THREADS = 128
+MOST_RESIDENT = 12
+ROWS_PER_BLOCK = ROW_THREADS // 2
+MOST_INPUTS_IN_REGISTERS = 16
+SLOPES_RESIDENT = 4  # leaves a thread the registers to hold its row's slopes
+
+
+def has_reductions(encoding: Encoding) -> bool:
+    return any(isinstance(step, Reduction) for step in encoding.steps)
+
+
+def has_products(encoding: Encoding) -> bool:
+    """Only a product's gradient depends on the encoding's values."""
+    return any(isinstance(step, Reduction) and step.product for step in encoding.steps)
+
+
+def has_only_grids(layout: Layout) -> bool:
+    """Whether one thread can make a row's input gradient from the gathered slopes alone."""
+    encoding = layout.encoding
+    is_narrow = layout.n_input_dims <= MOST_INPUTS_IN_REGISTERS
+    only_grids = all(isinstance(step, Grid | Fill) for step in encoding.steps)
+    return bool(encoding.grids) and only_grids and is_narrow
+
+
+def plan_assemble(
+    builder: Builder, gathered: Arguments, exit_end: Endpoint, evaluates: bool
+) -> None:
+    """Without `evaluates`, it only takes `dy` through the head."""
+    _run_steps(builder, "Assemble", gathered, evaluates, {}, {}, exit_end)
+
+
+def plan_pullback(
+    builder: Builder, gathered: Arguments, gradients: list[Argument], *, jacobian: bool = False
+) -> None:
+    """With `jacobian`, DX is `[n, outputs, inputs]`, and one output's part of it is written."""
+    layout = builder.layout
+    dx_width = layout.n_input_dims * (layout.n_output_dims if jacobian else 1)
+    arguments = gradient_arguments(gradients) | {"dx.data": rows_of(Binding.DX, dx_width)}
+    if jacobian:
+        arguments["output"] = OUTPUT
+    if has_only_grids(layout):
+        plan_thread_per_row(
+            builder, "encoding/slopes", "GridPullback", gathered | arguments, dx_width=dx_width
+        )
+        return
+    read = sorted(
+        i
+        for step in layout.encoding.steps
+        if isinstance(step, Grid | Formula)
+        for i in range(step.first_input, step.first_input + step.n_inputs)
+    )
+    constants: dict[str, Constant] = {
+        "wants_dx": builder.job.dx,
+        "dx_width": dx_width,
+        "inputs_are_partitioned": read == list(range(layout.n_input_dims)),
+    }
+    _run_steps(builder, "Pullback", gathered, has_products(layout.encoding), constants, arguments)
+
+
+def plan_thread_per_row(
+    builder: Builder, header: str, template: str, arguments: Arguments, **constants: Constant
+) -> None:
+    """A kernel on the grids' slopes, whose blocks take `ROW_THREADS` rows each."""
+    encoding = describe_encoding(builder, builder.layout.encoding.grids)
+    config = struct("Config", {"Encoding": "EncodingConfig"}, threads=ROW_THREADS, **constants)
+    builder.launches.append(
+        make_launch(
+            header,
+            template,
+            f"{encoding}\n{config}",
+            BATCH | arguments,
+            threads=ROW_THREADS,
+            blocks=Blocks(per_group=1, group_rows=ROW_THREADS),
+            shared_bytes=128,
+            blocks_per_multiprocessor=SLOPES_RESIDENT,
+        )
+    )
+
+
+def gradient_arguments(gradients: list[Argument]) -> Arguments:
+    """For a kernel's `JetArray gradients`."""
+    return dict(zip(("gradients.values.data", "gradients.tangents.data"), gradients, strict=False))
+
+
+def _run_steps(
+    builder: Builder,
+    template: str,
+    gathered: Arguments,
+    evaluates: bool,
+    constants: dict[str, Constant],
+    arguments: Arguments,
+    exit_end: Endpoint | None = None,
+) -> None:
+    encoding, limits = builder.layout.encoding, builder.limits
+    block_floats = ROW_THREADS // 32 * builder.job.parts * encoding.n_columns * 17 * evaluates
+    spills = 4 * block_floats > limits.shared_bytes
+    shared_bytes = max(128, 0 if spills else 4 * block_floats)
+    resident = 1 if spills else min(MOST_RESIDENT, limits.shared_bytes // shared_bytes)
+    blocks = Blocks(per_group=1, group_rows=ROWS_PER_BLOCK, most=resident * limits.multiprocessors)
+
+    arguments = BATCH | prefixed("encoder", input_arguments(builder) | gathered) | arguments
+    if spills:
+        arguments["spill"] = builder.scratch.floats(blocks.most * block_floats)
+    definitions = [describe_encoding(builder, encoding.steps)]
+    types = {"Encoding": "EncodingConfig"}
+    if exit_end:
+        definitions.append(exit_end.define("Exit"))
+        types["Exit"] = "ExitEndpoint"
+        arguments |= exit_end.bind(builder, "exit", blocks, ROW_THREADS)
+    definitions.append(
+        struct(
+            "Config", types, threads=ROW_THREADS, spills=spills, evaluates=evaluates, **constants
+        )
+    )
+    builder.launches.append(
+        make_launch(
+            "encoding/assemble",
+            template,
+            "\n".join(definitions),
+            arguments,
+            threads=ROW_THREADS,
+            blocks=blocks,
+            shared_bytes=shared_bytes,
+        )
+    )

@@ -1,0 +1,242 @@
+"""The two ends of a run of layers: a `Boundary` in scratch, or the field's `Head`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ngpnet.layout.parts import Layer
+from ngpnet.plan.builder import (
+    BATCH,
+    OUTPUT,
+    Arguments,
+    Builder,
+    Partials,
+    constant,
+    prefixed,
+    rows_of,
+)
+from ngpnet.plan.program import Argument, Binding, Blocks
+from ngpnet.plan.source import TYPE_NAMES, Constant, struct
+from ngpnet.rounding import divide_up, round_up
+
+PIECEWISE_LINEAR = ("None", "ReLU", "LeakyReLU")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    template: str
+    types: dict[str, str]
+    constants: dict[str, Constant]
+    arguments: Arguments
+
+    def define(self, name: str) -> str:
+        """Defines the C++ type `{name}Endpoint`."""
+        config = struct(f"{name}Config", self.types, **self.constants)
+        return f"{config}\nusing {name}Endpoint = {self.template}<{name}Config>;"
+
+    def bind(self, builder: Builder, member: str, blocks: Blocks, threads: int) -> Arguments:
+        """The arguments of a kernel that hands its results to this endpoint."""
+        arguments = self.arguments
+        if self.constants.get("upstream") == "Upstream::Loss":
+            each = threads // 32
+            warps = replace(blocks, per_group=blocks.per_group * each, most=blocks.most * each)
+            builder.losses = builder.scratch.floats(warps.most), warps
+            arguments = arguments | {"losses": builder.losses[0]}
+        return prefixed(member, arguments)
+
+
+def activation_constants(layer: Layer | None) -> dict[str, Constant]:
+    return {
+        "activation": f"Activation::{layer.activation if layer else 'None'}",
+        "activation_parameter": float(layer.activation_parameter) if layer else 1.0,
+    }
+
+
+def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -> Endpoint:
+    """Follows `layer`."""
+    job, width = builder.job, round_up(layer.n_out, 16)
+    arguments = _activations(builder, width)
+    if job.reverses and layer.activation not in PIECEWISE_LINEAR:
+        for part in range(job.parts):
+            arguments[f"inputs[{part}].data"] = builder.scratch.array("float32", width)
+    elif job.reverses:
+        arguments["signs.data"] = builder.scratch.array("float32", 2 * divide_up(width, 64))
+    constants = activation_constants(layer) | {"is_hidden": True}
+    types = {"TangentType": builder.type_name, "GradientType": builder.type_name}
+    return _boundary(builder, types, constants, (width, width), arguments, gradients)
+
+
+def encoding_gradients(builder: Builder) -> list[Argument]:
+    """The arrays of the gradient by the encoding's columns, one for each part."""
+    return _gradient_arrays(builder, "float32", builder.layout.encoding.n_columns)
+
+
+def encoding_boundary(
+    builder: Builder,
+    gradients: list[Argument],
+    *,
+    features: Arguments | None = None,
+    holds_values: bool = True,
+) -> Endpoint:
+    """Precedes the first layer. It may be the gathered `features` of a lone grid, as they are."""
+    encoding = builder.layout.encoding
+    width, tangent_type, arguments = encoding.width, builder.type_name, {}
+    if features:
+        width, tangent_type = encoding.grids[0].width, "float"
+        arguments["values.data"] = features["gathered.features.values.data"]
+        if builder.job.parts == 2:
+            arguments["tangents.array.data"] = features["gathered.features.tangents.data"]
+    elif holds_values:
+        arguments = _activations(builder, width)
+    constants = activation_constants(None) | {"is_hidden": False}
+    types = {"TangentType": tangent_type, "GradientType": "float"}
+    return _boundary(builder, types, constants, (width, encoding.n_columns), arguments, gradients)
+
+
+def head(builder: Builder, gradients: list[Argument]) -> Endpoint:
+    """`gradients` receive the upstream, unless the kernel that holds the head goes on with it."""
+    job, layout, dtype = builder.job, builder.layout, builder.spec.output_dtype
+    n_outputs = layout.n_output_dims
+    arguments = _gradient_arguments(gradients)
+    if job.result:
+        arguments["result.data"] = rows_of(job.result, n_outputs, dtype)
+    if job.upstream == "Given":
+        arguments["given.data"] = rows_of(Binding.DY, n_outputs, dtype)
+    if job.upstream == "Loss":
+        arguments["given.data"] = rows_of(Binding.TARGET, n_outputs)
+        arguments["pdf.data"] = rows_of(Binding.PDF, n_outputs)
+        arguments["batch_rows"] = Argument(Binding.N)
+    if job.weighs:
+        arguments |= prefixed("weights", weight_arguments("value"))
+    if job.upstream == "One":
+        arguments |= {"output": OUTPUT, "upstream_tangent.data": rows_of(Binding.DY, 1)}
+    last = layout.layers[-1] if layout.layers else None
+    types = {
+        "Output": TYPE_NAMES[dtype],
+        "Given": TYPE_NAMES[dtype if job.upstream == "Given" else "float32"],
+        "GradientType": builder.type_name if last else "float",
+    }
+    constants: dict[str, Constant] = activation_constants(last) | {
+        "parts": job.parts,
+        "n_outputs": n_outputs,
+        "stores": job.result is not None,
+        "upstream": f"Upstream::{job.upstream}",
+        "loss": f"Loss::{job.loss}",
+        "weighs": job.weighs,
+        "gradient_width": last.n_out if last else layout.encoding.n_columns,
+    }
+    return Endpoint("Head", types, constants, arguments)
+
+
+def layer_gradients(builder: Builder, layer: Layer) -> list[Argument]:
+    """The arrays of the gradient by a layer's sums, if there is a reverse sweep."""
+    width = round_up(layer.n_out, 16)
+    return _gradient_arrays(builder, builder.precision, width) if builder.job.reverses else []
+
+
+def weight_arguments(term: str) -> Arguments:
+    """For the `RowWeights` of the "value", "gradient" or "eikonal" term."""
+    name = f"{term.upper()}_WEIGHT"
+    return {"rows": rows_of(Binding[f"{name}S"], 1), "bits": Argument(Binding[f"{name}_BITS"])}
+
+
+def _activations(builder: Builder, width: int) -> Arguments:
+    arguments = {"values.data": builder.scratch.array(builder.precision, width)}
+    if builder.job.parts == 2:
+        tangents = builder.scratch.array(builder.precision, width, scaled=True)
+        arguments["tangents.array.data"] = tangents
+    return arguments
+
+
+def _gradient_arrays(builder: Builder, dtype: str, width: int) -> list[Argument]:
+    return [builder.scratch.array(dtype, width, scaled=True) for _ in range(builder.job.parts)]
+
+
+def _gradient_arguments(gradients: list[Argument]) -> Arguments:
+    return {f"gradients[{part}].array.data": array for part, array in enumerate(gradients)}
+
+
+def _boundary(
+    builder: Builder,
+    types: dict[str, str],
+    constants: dict[str, Constant],
+    widths: tuple[int, int],
+    arguments: Arguments,
+    gradients: list[Argument],
+) -> Endpoint:
+    return Endpoint(
+        "Boundary",
+        types | {"Type": builder.type_name},
+        constants
+        | {
+            "parts": builder.job.parts,
+            "reverses": builder.job.reverses,
+            "width": widths[0],
+            "gradient_width": widths[1],
+        },
+        arguments | _gradient_arguments(gradients),
+    )
+
+
+PARTIALS_LIMIT = 2**28  # bytes
+
+
+def layer_arguments(builder: Builder) -> Arguments:
+    """For the next launch. Odd ones take the rows backwards; see `WarpTeam::rows_at`."""
+    arguments = BATCH | {"params": Argument(Binding.PARAMS), "ddparams": Argument(Binding.DDPARAMS)}
+    earlier = next(builder.layer_launches)
+    return arguments | ({"backwards": constant(earlier % 2)} if earlier else {})
+
+
+def padded(layer: Layer) -> tuple[int, int]:
+    """Its inputs and outputs, as the kernels multiply them."""
+    return round_up(layer.n_in, 16), round_up(layer.n_out, 16)
+
+
+def describe_layer(name: str, layer: Layer, **more: Constant) -> str:
+    n_in, n_out = padded(layer)
+    sizes: dict[str, Constant] = {
+        "n_in": layer.n_in,
+        "n_out": layer.n_out,
+        "in": n_in,
+        "out": n_out,
+    }
+    return struct(
+        name,
+        **sizes,
+        weight_offset=layer.weight_offset,
+        bias_offset=-1 if layer.bias_offset is None else layer.bias_offset,
+        **activation_constants(layer),
+        **more,
+    )
+
+
+def partial_floats(layer: Layer) -> int:
+    """One block's sums for a layer: its weights, then its biases."""
+    return _weight_floats(layer) + (0 if layer.bias_offset is None else round_up(layer.n_out, 4))
+
+
+def _weight_floats(layer: Layer) -> int:
+    return round_up(layer.n_out * layer.n_in, 4)
+
+
+def most_shares(builder: Builder) -> int:
+    """How many blocks may each keep their own sums of a weight gradient."""
+    return max(PARTIALS_LIMIT // (4 * builder.layout.n_network_params), 1)
+
+
+def reserve_partials(builder: Builder, layers: Sequence[Layer], shares: Blocks) -> Arguments:
+    """Room for `[shares][layers]` weight gradients, which the join kernel will add up."""
+    stride = sum(map(partial_floats, layers))
+    partials = builder.scratch.floats(shares.most * stride)
+    at = partials.offset // 4
+    for layer in layers:
+        n_weights = layer.n_out * layer.n_in
+        builder.partials.append(Partials(layer.weight_offset, n_weights, at, stride, shares))
+        if layer.bias_offset is not None:
+            biases = Partials(
+                layer.bias_offset, layer.n_out, at + _weight_floats(layer), stride, shares
+            )
+            builder.partials.append(biases)
+        at += partial_floats(layer)
+    found_inf = builder.job.sink.found_inf
+    return {"partials": partials} | ({"found_inf": found_inf} if found_inf else {})

@@ -1,0 +1,44 @@
+/* The 64-bit values that describe one call: the twin of `Binding` in ngpnet/plan/program.py. */
+#ifndef NGPNET_BINDINGS_H
+#define NGPNET_BINDINGS_H
+
+typedef enum Binding {
+  /* Set by the executor, for each chunk. */
+  BIND_ZERO,
+  BIND_ROWS,
+  BIND_FIRST_ROW,
+  BIND_SCRATCH,
+  /* Set by the caller; 0 where absent. */
+  BIND_N,
+  BIND_ROW_LIMIT,
+  BIND_ACCUMULATE,
+  BIND_ACTIVE_LEVELS,
+  BIND_SEED,
+  BIND_X,
+  BIND_PARAMS,
+  BIND_Y,
+  BIND_DY,
+  BIND_DDX,
+  BIND_DDPARAMS,
+  BIND_DX,
+  BIND_DPARAMS,
+  BIND_DDY,
+  BIND_SAVED,
+  BIND_TARGET,
+  BIND_PDF,
+  BIND_LOSS,
+  BIND_STATE,
+  BIND_OPTIMIZER,
+  BIND_INFERENCE_PARAMS,
+  BIND_DATASET_ROWS,
+  BIND_TARGET_GRADIENT,
+  BIND_VALUE_WEIGHTS,
+  BIND_GRADIENT_WEIGHTS,
+  BIND_EIKONAL_WEIGHTS,
+  BIND_VALUE_WEIGHT_BITS,
+  BIND_GRADIENT_WEIGHT_BITS,
+  BIND_EIKONAL_WEIGHT_BITS,
+  BIND_COUNT
+} Binding;
+
+#endif
