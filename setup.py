@@ -36,16 +36,16 @@ def stage(name: str, text: str) -> Path:
     return staged
 
 
-def declare_slots() -> Path:
-    """Repeats Python's `Slot` for Cython and for C++, and returns the header."""
-    slots = runpy.run_path("ngpnet/plan/program.py")["Slot"]
-    names = ", ".join([*(f"SLOT_{slots(i).name}" for i in range(len(slots))), "SLOT_COUNT"])
-    stage("slots.pxd", f'cdef extern from "slots.h":\n    enum:\n        {names}\n')
-    return stage("slots.h", f"#pragma once\nenum Slot {{ {names} }};\n")
+def declare_bindings() -> Path:
+    """Repeats Python's `Binding` for Cython and for C++, and returns the header."""
+    bindings = runpy.run_path("ngpnet/plan/program.py")["Binding"]
+    names = ", ".join([*(f"BIND_{bindings(i).name}" for i in range(len(bindings))), "BIND_COUNT"])
+    stage("bindings.pxd", f'cdef extern from "bindings.h":\n    enum:\n        {names}\n')
+    return stage("bindings.h", f"#pragma once\nenum Binding {{ {names} }};\n")
 
 
-def extension(source: Path, slots: Path) -> Extension:
-    headers, flags = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h", slots], ["-O2"]
+def extension(source: Path, bindings: Path) -> Extension:
+    headers, flags = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h", bindings], ["-O2"]
     if source.stem == "cpu":
         headers += [*PYX.glob("cpu/*.h"), *Path("cuda_src/math").glob("*.cuh")]
         flags = CPU_FLAGS
@@ -53,7 +53,7 @@ def extension(source: Path, slots: Path) -> Extension:
         f"ngpnet._runtime.{source.stem}",
         sources=[str(stage(source.name, source.read_text()))],
         depends=list(map(str, headers)),
-        include_dirs=[str(PYX), str(INCLUDE), str(slots.parent), "cuda_src"],
+        include_dirs=[str(PYX), str(INCLUDE), str(bindings.parent), "cuda_src"],
         extra_compile_args=FLAGS + flags + SANITIZER_FLAGS,
         extra_link_args=["-pthread", *SANITIZER_FLAGS],
         language="c++",
@@ -62,7 +62,7 @@ def extension(source: Path, slots: Path) -> Extension:
 
 for declarations in PYX.glob("*.pxd"):
     stage(declarations.name, declarations.read_text())
-slots = declare_slots()
+bindings = declare_bindings()
 
 setup(
     packages=[*find_packages(include=["ngpnet*"]), "ngpnet.cuda_src"],
@@ -75,7 +75,7 @@ setup(
     },
     include_package_data=False,
     ext_modules=cythonize(
-        [extension(source, slots) for source in sorted(PYX.glob("*.pyx"))],
+        [extension(source, bindings) for source in sorted(PYX.glob("*.pyx"))],
         include_path=[str(STAGING), str(INCLUDE)],
         compiler_directives=DIRECTIVES,
     ),

@@ -23,7 +23,7 @@ from ngpnet.checkpoints import (
 )
 from ngpnet.optimizers.memory import Tensor
 from ngpnet.plan import plan_jacobian
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.variants import Buffer
 from ngpnet.weights import Weights
 
@@ -62,7 +62,7 @@ class Model:
             field.device,
             lambda limits, _: plan_jacobian(field.spec, limits),
             lambda _: CpuPass(field.spec, "jacobian"),
-            {Slot.Y: Buffer(field.n_output_dims, is_result=True)},
+            {Binding.Y: Buffer(field.n_output_dims, is_result=True)},
         )
 
     @property
@@ -147,15 +147,15 @@ class Model:
             y = DeviceArray(shape[:2], "float32", field.device, pooled=True)
             dy_dx = DeviceArray(shape, "float32", field.device, pooled=True)
             params = self._weights.inference
-            slots = {
-                Slot.N: n,
-                Slot.ACTIVE_LEVELS: level_count(self._active_levels),
-                Slot.X: call.read("x", x, x.shape, "float32"),
-                Slot.PARAMS: call.read("params", params, (field.n_params,), "float32"),
-                Slot.Y: call.write("y", y, shape[:2], "float32"),
-                Slot.DX: call.write("dy_dx", dy_dx, shape, "float32"),
+            bindings = {
+                Binding.N: n,
+                Binding.ACTIVE_LEVELS: level_count(self._active_levels),
+                Binding.X: call.read("x", x, x.shape, "float32"),
+                Binding.PARAMS: call.read("params", params, (field.n_params,), "float32"),
+                Binding.Y: call.write("y", y, shape[:2], "float32"),
+                Binding.DX: call.write("dy_dx", dy_dx, shape, "float32"),
             }
-            self._jacobian.run_variant(call, None, slots)
+            self._jacobian.run_variant(call, None, bindings)
         return (y.numpy(), dy_dx.numpy()) if wants_numpy else (y, dy_dx)
 
     def get_params(self) -> NDArray[np.float32]:

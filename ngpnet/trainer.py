@@ -18,11 +18,11 @@ from ngpnet.model import Model, model_contents, read_model
 from ngpnet.optimizers import Stage, parse_optimizer, plans
 from ngpnet.optimizers.memory import Tensor
 from ngpnet.optimizers.placement import Placement
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
 from ngpnet.weights import parameter_array
 
-# Whether a call updates, its `Terms`, and the slot and width of each array whose rows are drawn.
+# Whether a call updates, its `Terms`, and the binding and width of each array whose rows are drawn.
 StepVariant = tuple[bool, int, tuple[tuple[int, int], ...]]
 
 
@@ -213,7 +213,7 @@ def _make_plan(
     else:
         gradient = ngpnet.plan.plan_objective_gradient(spec, limits, loss, Terms(terms))
         plan = plans.plan_gradient_half(gradient)
-    widths = {Slot(slot): width for slot, width in drawn}
+    widths = {Binding(binding): width for binding, width in drawn}
     return plans.with_drawn_rows(plan, widths) if widths else plan
 
 

@@ -9,21 +9,21 @@ from dataclasses import fields, replace
 from itertools import product
 from typing import NamedTuple
 
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import FieldSpec, Pass
 
 Passes = str | Pass | Iterable[str | Pass] | None
 
-_INPUTS = (Slot.X, Slot.PARAMS, Slot.SAVED)
-_GRADIENTS = (Slot.DY, Slot.DX, Slot.DPARAMS)
-TANGENTS = (Slot.DDX, Slot.DDPARAMS)  # a pass that takes these has no work without one of them
+_INPUTS = (Binding.X, Binding.PARAMS, Binding.SAVED)
+_GRADIENTS = (Binding.DY, Binding.DX, Binding.DPARAMS)
+TANGENTS = (Binding.DDX, Binding.DDPARAMS)  # a pass that takes these has no work without one
 PASSES = {
-    "forward": (*_INPUTS, Slot.Y),
+    "forward": (*_INPUTS, Binding.Y),
     "backward": (*_INPUTS, *_GRADIENTS),
-    "double_backward": (*_INPUTS, *_GRADIENTS, *TANGENTS, Slot.DDY),
+    "double_backward": (*_INPUTS, *_GRADIENTS, *TANGENTS, Binding.DDY),
 }
 PASS_NAMES = tuple(PASSES)
-OPTIONAL = {flag.name: Slot[flag.name.upper()] for flag in fields(Pass)[1:]}
+OPTIONAL = {flag.name: Binding[flag.name.upper()] for flag in fields(Pass)[1:]}
 
 
 class Buffer(NamedTuple):
@@ -35,20 +35,25 @@ class Buffer(NamedTuple):
     is_result: bool = False
 
 
-def field_buffers(spec: FieldSpec) -> dict[Slot, Buffer]:
+def field_buffers(spec: FieldSpec) -> dict[Binding, Buffer]:
     """All but SAVED, whose contents are the planner's."""
     layout = spec.layout
     inputs, outputs = Buffer(layout.n_input_dims), Buffer(layout.n_output_dims, spec.output_dtype)
     weights = Buffer(layout.n_params, per_row=False)
     read = {
-        Slot.X: inputs,
-        Slot.DDX: inputs,
-        Slot.DY: outputs,
-        Slot.PARAMS: weights._replace(dtype=spec.param_dtype),
-        Slot.DDPARAMS: weights,
+        Binding.X: inputs,
+        Binding.DDX: inputs,
+        Binding.DY: outputs,
+        Binding.PARAMS: weights._replace(dtype=spec.param_dtype),
+        Binding.DDPARAMS: weights,
     }
-    written = {Slot.Y: outputs, Slot.DX: inputs, Slot.DPARAMS: weights, Slot.DDY: outputs}
-    return read | {slot: buffer._replace(is_result=True) for slot, buffer in written.items()}
+    written = {
+        Binding.Y: outputs,
+        Binding.DX: inputs,
+        Binding.DPARAMS: weights,
+        Binding.DDY: outputs,
+    }
+    return read | {binding: buffer._replace(is_result=True) for binding, buffer in written.items()}
 
 
 def number_of(request: Pass) -> int:
@@ -87,7 +92,7 @@ def _expanded(selection: str | Pass) -> Iterator[Pass]:
     if isinstance(selection, Pass):
         yield selection
         return
-    flags = [flag for flag, slot in OPTIONAL.items() if slot in PASSES[name]]
+    flags = [flag for flag, binding in OPTIONAL.items() if binding in PASSES[name]]
     for present in product((False, True), repeat=len(flags)):
         yield Pass(name, **dict(zip(flags, present, strict=True)))
 

@@ -15,9 +15,9 @@ from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport *
 from ngpnet._runtime.program cimport Program, aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, Buffer, variant_of
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.bindings cimport *
 
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.variants import OPTIONAL, PASSES
 
 
@@ -36,9 +36,9 @@ cdef struct Claims:
 
 
 # The declarations of ngpnet/variants.py, in a form that needs no GIL.
-cdef vector[string] SLOT_NAMES = [slot.name.lower().encode() for slot in Slot]
+cdef vector[string] BINDING_NAMES = [binding.name.lower().encode() for binding in Binding]
 cdef vector[string] KIND_NAMES = map(str.encode, PASSES), OPTIONAL_NAMES = map(str.encode, OPTIONAL)
-cdef vector[vector[int]] PASS_SLOTS = PASSES.values()
+cdef vector[vector[int]] PASS_BINDINGS = PASSES.values()
 cdef int N_VARIANTS = len(PASSES) << len(OPTIONAL)
 cdef dict DTYPES = {
     "float16": NGPNET_FLOAT16, "bfloat16": NGPNET_BFLOAT16, "float32": NGPNET_FLOAT32,
@@ -164,20 +164,21 @@ cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
 # ---- Passes
 
 cdef int run(CApi api, int kind, const NgpnetArguments* given) noexcept nogil:
-    cdef uint64_t slots[SLOT_COUNT]
+    cdef uint64_t bindings[BIND_COUNT]
     cdef Claims claims
     cdef int status = check_struct(given)
     if status:
         return status
     if not api.prepared_kinds.load() >> kind & 1:
         return not_prepared(KIND_NAMES[kind].c_str(), 0)
-    read_arguments(api, kind, given, slots, &claims)
-    status = check_present(api, kind, given, slots) or claims.status
-    if status or not api.runner.has_results(slots):
+    read_arguments(api, kind, given, bindings, &claims)
+    status = check_present(api, kind, given, bindings) or claims.status
+    if status or not api.runner.has_results(bindings):
         return status
-    if not api.runner.has_work(kind, slots):
-        return from_status(api.runner.device, kind, api.runner.fill_zeros(slots, 1, given.stream))
-    cdef int variant = variant_of(kind, slots)
+    if not api.runner.has_work(kind, bindings):
+        status = api.runner.fill_zeros(bindings, 1, given.stream)
+        return from_status(api.runner.device, kind, status)
+    cdef int variant = variant_of(kind, bindings)
     cdef void* program = <void*>api.prepared[variant].load()
     if not program:
         return not_prepared(KIND_NAMES[kind].c_str(), variant)
@@ -187,47 +188,48 @@ cdef int run(CApi api, int kind, const NgpnetArguments* given) noexcept nogil:
     if scratch:
         status = check_size(b"workspace", given.workspace_bytes, size) or claims.status
     return status or from_status(
-        api.runner.device, kind, (<Program>program).execute(slots, scratch, given.stream)
+        api.runner.device, kind, (<Program>program).execute(bindings, scratch, given.stream)
     )
 
 
 cdef void read_arguments(
-    CApi api, int kind, const NgpnetArguments* given, uint64_t* slots, Claims* claims
+    CApi api, int kind, const NgpnetArguments* given, uint64_t* bindings, Claims* claims
 ) noexcept nogil:
-    cdef const void* starts[SLOT_COUNT]
+    cdef const void* starts[BIND_COUNT]
     cdef const Buffer* buffer
-    starts[SLOT_X], starts[SLOT_DX], starts[SLOT_DDX] = given.x, given.dx, given.ddx
-    starts[SLOT_Y], starts[SLOT_DY], starts[SLOT_DDY] = given.y, given.dy, given.ddy
-    starts[SLOT_PARAMS], starts[SLOT_DPARAMS] = given.params, given.dparams
-    starts[SLOT_DDPARAMS], starts[SLOT_SAVED] = given.ddparams, given.saved
+    starts[BIND_X], starts[BIND_DX], starts[BIND_DDX] = given.x, given.dx, given.ddx
+    starts[BIND_Y], starts[BIND_DY], starts[BIND_DDY] = given.y, given.dy, given.ddy
+    starts[BIND_PARAMS], starts[BIND_DPARAMS] = given.params, given.dparams
+    starts[BIND_DDPARAMS], starts[BIND_SAVED] = given.ddparams, given.saved
 
-    memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
+    memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
     claims.ranges.count, claims.status = 0, NGPNET_OK
-    slots[SLOT_N], slots[SLOT_SEED] = given.n, given.seed
-    slots[SLOT_ACCUMULATE] = given.accumulate != 0
-    slots[SLOT_ACTIVE_LEVELS] = INT32_MAX
+    bindings[BIND_N], bindings[BIND_SEED] = given.n, given.seed
+    bindings[BIND_ACCUMULATE] = given.accumulate != 0
+    bindings[BIND_ACTIVE_LEVELS] = INT32_MAX
     if given.limit_levels:
-        slots[SLOT_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
-    slots[SLOT_ROW_LIMIT] = claim(api, claims, b"row_limit", given.row_limit, 4, 4, False)
-    for slot in PASS_SLOTS[kind]:
-        name, start, buffer = SLOT_NAMES[slot].c_str(), starts[slot], &api.runner.buffers[slot]
-        if slot == SLOT_SAVED:
+        bindings[BIND_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
+    bindings[BIND_ROW_LIMIT] = claim(api, claims, b"row_limit", given.row_limit, 4, 4, False)
+    for binding in PASS_BINDINGS[kind]:
+        name, start = BINDING_NAMES[binding].c_str(), starts[binding]
+        buffer = &api.runner.buffers[binding]
+        if binding == BIND_SAVED:
             size = api.runner.saved_bytes(given.n)
-            slots[slot] = aligned(claim(api, claims, name, start, size, 1, kind == FORWARD))
+            bindings[binding] = aligned(claim(api, claims, name, start, size, 1, kind == FORWARD))
         else:
-            size = api.runner.buffer_bytes(slot, given.n)
-            slots[slot] = claim(api, claims, name, start, size, buffer.item_bytes, buffer.is_result)
+            size, item = api.runner.buffer_bytes(binding, given.n), buffer.item_bytes
+            bindings[binding] = claim(api, claims, name, start, size, item, buffer.is_result)
 
 
 # ---- Checks. Each that returns an int gives NGPNET_OK, or another code after setting `last_error`.
 
 cdef int check_present(
-    CApi api, int kind, const NgpnetArguments* given, const uint64_t* slots
+    CApi api, int kind, const NgpnetArguments* given, const uint64_t* bindings
 ) noexcept nogil:
-    cdef int missing = api.runner.missing_slot(slots)
+    cdef int missing = api.runner.missing_binding(bindings)
     if missing:
-        return null(SLOT_NAMES[missing].c_str())
-    if not slots[SLOT_SAVED]:
+        return null(BINDING_NAMES[missing].c_str())
+    if not bindings[BIND_SAVED]:
         return NGPNET_OK
     if kind == FORWARD and not given.y:
         return invalid(b"%s is null, but is required to fill saved", b"y")

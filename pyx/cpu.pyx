@@ -1,4 +1,4 @@
-"""The CPU's programs: each hands a description and a call's slots to the C++ loops in cpu/."""
+"""The CPU's programs: each hands a description and a call's bindings to the C++ loops in cpu/."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libcpp cimport bool
@@ -7,7 +7,7 @@ from libcpp.vector cimport vector
 from ngpnet._runtime.device cimport get_device
 from ngpnet._runtime.driver cimport STATUS_OUT_OF_MEMORY, STATUS_SUCCESS, Address, Handle, Status
 from ngpnet._runtime.program cimport Program
-from ngpnet._runtime.slots cimport SLOT_N
+from ngpnet._runtime.bindings cimport BIND_N
 
 from threading import get_ident, main_thread
 
@@ -75,12 +75,12 @@ cdef extern from "cpu/passes.h" namespace "ngpnet::cpu" nogil:
         int64_t n_network_params
         Dtype output_dtype, param_dtype
 
-    bool forward(const Description&, const uint64_t* slots)
-    bool backward(const Description&, const uint64_t* slots)
-    bool double_backward(const Description&, const uint64_t* slots)
-    bool jacobian(const Description&, const uint64_t* slots)
-    bool gradient(const Description&, const uint64_t* slots, Loss, Poll)
-    bool objective_gradient(const Description&, const uint64_t* slots, Loss, Poll)
+    bool forward(const Description&, const uint64_t* bindings)
+    bool backward(const Description&, const uint64_t* bindings)
+    bool double_backward(const Description&, const uint64_t* bindings)
+    bool jacobian(const Description&, const uint64_t* bindings)
+    bool gradient(const Description&, const uint64_t* bindings, Loss, Poll)
+    bool objective_gradient(const Description&, const uint64_t* bindings, Loss, Poll)
 
 
 cdef extern from "cpu/training.h" namespace "ngpnet::cpu" nogil:
@@ -96,9 +96,9 @@ cdef extern from "cpu/training.h" namespace "ngpnet::cpu" nogil:
     cdef cppclass ParameterCounts:
         int64_t n_params, n_network_params, capacity
 
-    void draw_rows(const uint64_t* slots, const float* dataset, int64_t width, float* batch)
-    void next_batch(const uint64_t* slots)
-    void update(const uint64_t* slots, ParameterCounts sizes, const OptimizerStage* stages)
+    void draw_rows(const uint64_t* bindings, const float* dataset, int64_t width, float* batch)
+    void next_batch(const uint64_t* bindings)
+    void update(const uint64_t* bindings, ParameterCounts sizes, const OptimizerStage* stages)
 
 
 cdef extern from "cpu/feconv.h" namespace "ngpnet" nogil:
@@ -179,8 +179,8 @@ cdef class CpuPass(Program):
         else:
             raise ValueError(f"the CPU has no pass {name!r}")
 
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
-        return STATUS_SUCCESS if self.function(self.field, slots) else STATUS_OUT_OF_MEMORY
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
+        return STATUS_SUCCESS if self.function(self.field, bindings) else STATUS_OUT_OF_MEMORY
 
 
 cdef class CpuUpdate(Program):
@@ -202,8 +202,8 @@ cdef class CpuUpdate(Program):
             made.n_nested, made.tree_size = len(node.nested), len(list(node.walk()))
             self.stages.push_back(made)
 
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
-        update(slots, self.sizes, self.stages.data())
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
+        update(bindings, self.sizes, self.stages.data())
         return STATUS_SUCCESS
 
 
@@ -223,31 +223,31 @@ cdef class CpuTraining(Program):
         self.loss, self.all_terms = enumerators("Loss").index(loss), all_terms
         self.drawn_widths, self.update = drawn_widths, update
 
-    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1:
-        cdef int slot
+    cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1:
+        cdef int binding
         cdef int64_t width
         cdef uintptr_t batch
         batches = []
-        for slot, width in self.drawn_widths.items():
-            batches.append(np.empty((slots[SLOT_N], width), np.float32))
+        for binding, width in self.drawn_widths.items():
+            batches.append(np.empty((bindings[BIND_N], width), np.float32))
             batch = batches[-1].ctypes.data
             with nogil:
-                draw_rows(slots, <const float*>slots[slot], width, <float*>batch)
-            slots[slot] = batch
+                draw_rows(bindings, <const float*>bindings[binding], width, <float*>batch)
+            bindings[binding] = batch
         # Only the main thread gets signals. At exit, taking the GIL would kill any other.
         cdef Poll poll = NULL
         if get_ident() == main_thread().ident:
             poll = poll_signals
         with nogil:
             if self.all_terms:
-                finished = objective_gradient(self.field, slots, self.loss, poll)
+                finished = objective_gradient(self.field, bindings, self.loss, poll)
             else:
-                finished = gradient(self.field, slots, self.loss, poll)
+                finished = gradient(self.field, bindings, self.loss, poll)
         if not finished:
             raise_pending()
             self.device.check(STATUS_OUT_OF_MEMORY, self.action)
-        next_batch(slots)
-        return 0 if self.update is None else self.update.launch(slots, workspace, stream)
+        next_batch(bindings)
+        return 0 if self.update is None else self.update.launch(bindings, workspace, stream)
 
 
 cdef int poll_signals() noexcept nogil:
@@ -260,19 +260,19 @@ cdef class CpuStencil(Program):
 
     cdef NodeGrid grid
     cdef bint is_double, adjoint
-    cdef int buffer_slots[5]
+    cdef int buffers[5]
 
-    def __init__(self, shape, str dtype, bint adjoint, buffer_slots):
-        """`buffer_slots` are those of the input, the three tables and the output."""
-        self.device, self.grid.sizes, self.buffer_slots = get_device("cpu"), shape, buffer_slots
+    def __init__(self, shape, str dtype, bint adjoint, buffers):
+        """`buffers` are the bindings of the input, the three tables and the output."""
+        self.device, self.grid.sizes, self.buffers = get_device("cpu"), shape, buffers
         self.is_double, self.adjoint = dtype == "float64", adjoint
 
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
         cdef uint64_t addresses[5]
         for i in range(5):
-            addresses[i] = slots[self.buffer_slots[i]]
+            addresses[i] = bindings[self.buffers[i]]
         if self.is_double:
-            apply_stencil[double](self.grid, self.adjoint, slots[SLOT_N], addresses)
+            apply_stencil[double](self.grid, self.adjoint, bindings[BIND_N], addresses)
         else:
-            apply_stencil[float](self.grid, self.adjoint, slots[SLOT_N], addresses)
+            apply_stencil[float](self.grid, self.adjoint, bindings[BIND_N], addresses)
         return STATUS_SUCCESS

@@ -9,14 +9,14 @@ from ngpnet._runtime.call cimport ROW_BITS, Call, begin_call, integer_in, requir
 from ngpnet._runtime.device cimport Device, Stream, as_stream, get_device
 from ngpnet._runtime.program cimport aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, FieldRunner
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.bindings cimport *
 
 from ngpnet._runtime.array import DeviceArray
 from ngpnet.config import parse_field
 from ngpnet.device_functions import DeviceFunctions
 from ngpnet.dtypes import FLOAT_TYPES, dtype_name
 from ngpnet.layout import build_layout, initial_params, named_blocks
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import FieldSpec
 from ngpnet.signatures import ConstructorSignature
 from ngpnet.variants import select_variants
@@ -96,23 +96,23 @@ cdef class Field:
         saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the field's values at `x` to `y`, and fills `saved`."""
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, FORWARD, n, x, params, saved, active_levels, seed, stream)
-        self._runner.read(call, slots, SLOT_Y, y)
-        if slots[SLOT_SAVED] and not slots[SLOT_Y]:  # no plan fills `saved` alone
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(bindings, FORWARD, n, x, params, saved, active_levels, seed, stream)
+        self._runner.read(call, bindings, BIND_Y, y)
+        if bindings[BIND_SAVED] and not bindings[BIND_Y]:  # no plan fills `saved` alone
             y = DeviceArray((n, self.n_output_dims), self.output_dtype, self.place, pooled=True)
-            self._runner.read(call, slots, SLOT_Y, y)
-        self.run(call, slots, FORWARD, workspace)
+            self._runner.read(call, bindings, BIND_Y, y)
+        self.run(call, bindings, FORWARD, workspace)
 
     def backward(
         self, n, x, params, dy, *, dx=None, dparams=None, accumulate=False,
         saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the gradients of `<dy, y>` to `dx` and `dparams`, or adds to `dparams`."""
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, BACKWARD, n, x, params, saved, active_levels, seed, stream)
-        self.gradients(call, slots, dy, dx, dparams, accumulate)
-        self.run(call, slots, BACKWARD, workspace)
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(bindings, BACKWARD, n, x, params, saved, active_levels, seed, stream)
+        self.gradients(call, bindings, dy, dx, dparams, accumulate)
+        self.run(call, bindings, BACKWARD, workspace)
 
     def double_backward(
         self, n, x, params, dy, *, ddx=None, ddparams=None, dx=None, dparams=None, ddy=None,
@@ -123,42 +123,44 @@ cdef class Field:
         Writes dS/dx to `dx`, dS/dparams to `dparams` and dS/d(dy) to `ddy`. `ddy` alone is the
         forward-mode derivative, and needs no `dy`.
         """
-        cdef uint64_t slots[SLOT_COUNT]
-        call = self.begin(slots, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed, stream)
-        self._runner.read(call, slots, SLOT_DDX, ddx)
-        self._runner.read(call, slots, SLOT_DDPARAMS, ddparams)
-        self._runner.read(call, slots, SLOT_DDY, ddy)
-        self.gradients(call, slots, dy, dx, dparams, accumulate)
-        self.run(call, slots, DOUBLE_BACKWARD, workspace)
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(
+            bindings, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed, stream
+        )
+        self._runner.read(call, bindings, BIND_DDX, ddx)
+        self._runner.read(call, bindings, BIND_DDPARAMS, ddparams)
+        self._runner.read(call, bindings, BIND_DDY, ddy)
+        self.gradients(call, bindings, dy, dx, dparams, accumulate)
+        self.run(call, bindings, DOUBLE_BACKWARD, workspace)
 
     cdef Call begin(
-        self, uint64_t* slots, int kind, n, x, params, saved, active_levels, seed, stream
+        self, uint64_t* bindings, int kind, n, x, params, saved, active_levels, seed, stream
     ):
         """Reads the arguments that all passes share."""
         self._check_open()
         cdef Call call = begin_call(self.place, self.stream if stream is None else stream)
-        memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
-        slots[SLOT_N] = row_count(n)
-        slots[SLOT_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
-        slots[SLOT_ACTIVE_LEVELS] = level_count(active_levels)
-        self._runner.read(call, slots, SLOT_X, x)
-        self._runner.read(call, slots, SLOT_PARAMS, params)
-        size = self._runner.saved_bytes(slots[SLOT_N])
-        slots[SLOT_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
+        memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
+        bindings[BIND_N] = row_count(n)
+        bindings[BIND_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
+        bindings[BIND_ACTIVE_LEVELS] = level_count(active_levels)
+        self._runner.read(call, bindings, BIND_X, x)
+        self._runner.read(call, bindings, BIND_PARAMS, params)
+        size = self._runner.saved_bytes(bindings[BIND_N])
+        bindings[BIND_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
         return call
 
-    cdef int gradients(self, Call call, uint64_t* slots, dy, dx, dparams, accumulate) except -1:
-        self._runner.read(call, slots, SLOT_DY, dy)
-        self._runner.read(call, slots, SLOT_DX, dx)
-        self._runner.read(call, slots, SLOT_DPARAMS, dparams)
-        slots[SLOT_ACCUMULATE] = bool(accumulate)
+    cdef int gradients(self, Call call, uint64_t* bindings, dy, dx, dparams, accumulate) except -1:
+        self._runner.read(call, bindings, BIND_DY, dy)
+        self._runner.read(call, bindings, BIND_DX, dx)
+        self._runner.read(call, bindings, BIND_DPARAMS, dparams)
+        bindings[BIND_ACCUMULATE] = bool(accumulate)
         return 0
 
-    cdef int run(self, Call call, uint64_t* slots, int kind, workspace) except -1:
-        cdef int missing = self._runner.missing_slot(slots)
+    cdef int run(self, Call call, uint64_t* bindings, int kind, workspace) except -1:
+        cdef int missing = self._runner.missing_binding(bindings)
         if missing:
-            require(Slot(missing).name.lower(), 0, True)
-        self._runner.run_pass(call, kind, slots, workspace, 1)
+            require(Binding(missing).name.lower(), 0, True)
+        self._runner.run_pass(call, kind, bindings, workspace, 1)
         call.finish()
         return 0
 
@@ -264,7 +266,7 @@ cdef int64_t row_count(n) except -1:
 
 
 cpdef int level_count(active_levels) except -1:
-    """The value of `Slot.ACTIVE_LEVELS`. None, like any count past a grid's own, is all."""
+    """The value of `Binding.ACTIVE_LEVELS`. None, like any count past a grid's own, is all."""
     if active_levels is None or (type(active_levels) is int and active_levels > INT32_MAX):
         return INT32_MAX
     return min(integer_in("active_levels", active_levels, 0, UINT64_MAX), <uint64_t>INT32_MAX)

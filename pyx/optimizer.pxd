@@ -18,10 +18,10 @@ cdef class Optimizer:
     cdef bint was_captured
 
     cpdef step(self, Call call, Address params, Address dparams, Address inference)
-    cdef void fill_slots(
-        self, uint64_t* slots, Address params, Address dparams, Address inference
+    cdef void fill_bindings(
+        self, uint64_t* bindings, Address params, Address dparams, Address inference
     ) noexcept
     cdef int begin_update(self, Call call) except -1
-    cdef int end_update(self, Call call, const uint64_t* slots) except -1
+    cdef int end_update(self, Call call, const uint64_t* bindings) except -1
     cdef int write_rate(self, Handle stream) except -1
     cdef int write_rate_now(self) except -1

@@ -4,7 +4,7 @@ cimport cython
 from libc.string cimport memset
 
 from ngpnet._runtime.device cimport Stream, get_device
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.bindings cimport *
 
 from ngpnet._runtime.cpu import CpuUpdate
 from ngpnet.jit.declarations import offset_of
@@ -16,8 +16,8 @@ from ngpnet.optimizers.plans import plan_apply_half
 cdef class Optimizer:
     """Moves float32 weights of one layout by the tree of stages at `root`.
 
-    A kernel that finishes a gradient may run the update itself. Its launch then takes the slots of
-    `fill_slots`, and lies between `begin_update` and `end_update`.
+    A kernel that finishes a gradient may run the update itself. Its launch then follows
+    `fill_bindings`, and lies between `begin_update` and `end_update`.
     """
 
     def __init__(self, layout, root, seed, device):
@@ -39,20 +39,20 @@ cdef class Optimizer:
 
         `inference` receives the average, or without one the weights, and may then be `params`.
         """
-        cdef uint64_t slots[SLOT_COUNT]
-        self.fill_slots(slots, params, dparams, inference)
+        cdef uint64_t bindings[BIND_COUNT]
+        self.fill_bindings(bindings, params, dparams, inference)
         self.begin_update(call)
-        self.runner.program(None).launch(slots, 0, call.raw_stream)
-        self.end_update(call, slots)
+        self.runner.program(None).launch(bindings, 0, call.raw_stream)
+        self.end_update(call, bindings)
 
-    cdef void fill_slots(
-        self, uint64_t* slots, Address params, Address dparams, Address inference
+    cdef void fill_bindings(
+        self, uint64_t* bindings, Address params, Address dparams, Address inference
     ) noexcept:
         """Sets those of an update, and clears the others."""
-        memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
-        slots[SLOT_STATE], slots[SLOT_OPTIMIZER] = self.state, self.arrays
-        slots[SLOT_PARAMS], slots[SLOT_DPARAMS] = params, dparams
-        slots[SLOT_INFERENCE_PARAMS] = inference
+        memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
+        bindings[BIND_STATE], bindings[BIND_OPTIMIZER] = self.state, self.arrays
+        bindings[BIND_PARAMS], bindings[BIND_DPARAMS] = params, dparams
+        bindings[BIND_INFERENCE_PARAMS] = inference
 
     cdef int begin_update(self, Call call) except -1:
         if call.is_captured():
@@ -63,9 +63,9 @@ cdef class Optimizer:
             self.write_rate(call.raw_stream)
         return 0
 
-    cdef int end_update(self, Call call, const uint64_t* slots) except -1:
+    cdef int end_update(self, Call call, const uint64_t* bindings) except -1:
         """If another optimizer has left an average, calls would use it and miss this update."""
-        cdef Address params = slots[SLOT_PARAMS], inference = slots[SLOT_INFERENCE_PARAMS]
+        cdef Address params = bindings[BIND_PARAMS], inference = bindings[BIND_INFERENCE_PARAMS]
         if not self.averages and inference != params:
             self.device.copy(inference, params, self.params_bytes, call.raw_stream)
         return 0

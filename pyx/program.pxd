@@ -12,7 +12,7 @@ cdef enum:
 
 # The classes of ngpnet/plan/program.py, as the executor reads them.
 cdef struct Argument:
-    int slot
+    int binding
     int64_t offset, per_tile, per_row
 
 
@@ -37,8 +37,8 @@ cdef class Program:
     cdef int load(self) except -1
     cdef size_t scratch_bytes(self, int64_t n) noexcept nogil
     cdef size_t scratch_up_to(self, int64_t n) noexcept nogil
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil
-    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil
+    cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1
 
 
 cdef class GpuProgram(Program):
@@ -49,7 +49,7 @@ cdef class GpuProgram(Program):
     cdef const Schedule* schedule_for(self, int64_t n) noexcept nogil
 
 
-cdef int read_slots(dict values, uint64_t* slots) except -1
+cdef int read_bindings(dict values, uint64_t* bindings) except -1
 
 
 cdef inline int64_t tiles_in(int64_t rows) noexcept nogil:

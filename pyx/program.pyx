@@ -8,7 +8,7 @@ from libc.string cimport memset
 from ngpnet._runtime.context cimport Context, Visit, allocate_on, enter, free_on, leave
 from ngpnet._runtime.device cimport get_device, stream_handle
 from ngpnet._runtime.driver cimport *
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.bindings cimport *
 
 import os
 
@@ -33,35 +33,35 @@ cdef class Program:
     cdef size_t scratch_up_to(self, int64_t n) noexcept nogil:
         return 0
 
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
         """Runs one call. `workspace` has `scratch_bytes`, or is 0 for scratch from the pool."""
         return STATUS_NOT_SUPPORTED
 
-    cdef int launch(self, uint64_t* slots, Address workspace, Handle stream) except -1:
+    cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1:
         """`execute`, for a caller that holds the GIL and wants an exception."""
         self.load()
         with nogil:
-            status = self.execute(slots, workspace, stream)
+            status = self.execute(bindings, workspace, stream)
         return self.device.check(status, self.action)
 
     def run(self, dict values, stream=None, Address workspace=0):
-        """`launch`, with the given value for each `Slot`, and 0 for the others."""
-        cdef uint64_t slots[SLOT_COUNT]
-        read_slots(values, slots)
-        self.launch(slots, workspace, stream_handle(self.device, stream))
+        """`launch`, with the given value for each `Binding`, and 0 for the others."""
+        cdef uint64_t bindings[BIND_COUNT]
+        read_bindings(values, bindings)
+        self.launch(bindings, workspace, stream_handle(self.device, stream))
 
     def workspace_bytes(self, int64_t n):
         """The workspace that serves every batch of up to `n` rows."""
         return self.scratch_up_to(n)
 
 
-cdef int read_slots(dict values, uint64_t* slots) except -1:
-    cdef int slot
-    memset(slots, 0, SLOT_COUNT * sizeof(uint64_t))
-    for slot, value in values.items():
-        if not SLOT_N <= slot < SLOT_COUNT:
-            raise ValueError(f"slot {slot} is not the caller's to set")
-        slots[slot] = value
+cdef int read_bindings(dict values, uint64_t* bindings) except -1:
+    cdef int binding
+    memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
+    for binding, value in values.items():
+        if not BIND_N <= binding < BIND_COUNT:
+            raise ValueError(f"binding {binding} is not the caller's to set")
+        bindings[binding] = value
     return 0
 
 
@@ -106,12 +106,12 @@ cdef class GpuProgram(Program):
         """The last small batch may need more than a large one."""
         return max(self.scratch_bytes(min(n, max(self.small_rows, 0))), self.scratch_bytes(n))
 
-    cdef Status execute(self, uint64_t* slots, Address workspace, Handle stream) noexcept nogil:
-        """Only enqueues. It fills in the slots before `SLOT_N`."""
+    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
+        """Only enqueues. It fills in the bindings before `BIND_N`."""
         cdef const Context* context = &self.device.context
         cdef Visit visit
         cdef Address pooled = 0
-        cdef size_t size = self.scratch_bytes(slots[SLOT_N])
+        cdef size_t size = self.scratch_bytes(bindings[BIND_N])
         cdef Status status = enter(context, &visit)
         if status:
             return status
@@ -119,8 +119,8 @@ cdef class GpuProgram(Program):
             status = allocate_on(context, stream, size, &pooled, True)
             if status:
                 return leave(context, &visit, status)
-        slots[SLOT_SCRATCH] = aligned(pooled or workspace)
-        status = run_chunks(&context.driver, self.schedule_for(slots[SLOT_N]), slots, stream)
+        bindings[BIND_SCRATCH] = aligned(pooled or workspace)
+        status = run_chunks(&context.driver, self.schedule_for(bindings[BIND_N]), bindings, stream)
         if pooled:
             freed = free_on(context, stream, pooled)
             status = status or freed
@@ -128,17 +128,17 @@ cdef class GpuProgram(Program):
 
 
 cdef Status run_chunks(
-    const DriverTable* driver, const Schedule* schedule, uint64_t* slots, Handle stream
+    const DriverTable* driver, const Schedule* schedule, uint64_t* bindings, Handle stream
 ) noexcept nogil:
-    cdef int64_t n = slots[SLOT_N], first_row = 0
+    cdef int64_t n = bindings[BIND_N], first_row = 0
     cdef bint is_last = False
     while not is_last:
         is_last = n - first_row <= schedule.chunk_rows
-        slots[SLOT_FIRST_ROW] = first_row
-        slots[SLOT_ROWS] = min(n - first_row, schedule.chunk_rows)
+        bindings[BIND_FIRST_ROW] = first_row
+        bindings[BIND_ROWS] = min(n - first_row, schedule.chunk_rows)
         for i in range(schedule.launches.size()):
             if is_last or not schedule.launches[i].last_chunk_only:
-                status = run_launch(driver, &schedule.launches[i], slots, stream)
+                status = run_launch(driver, &schedule.launches[i], bindings, stream)
                 if status:
                     return status
         first_row += schedule.chunk_rows
@@ -146,10 +146,10 @@ cdef Status run_chunks(
 
 
 cdef Status run_launch(
-    const DriverTable* driver, const Launch* launch, const uint64_t* slots, Handle stream
+    const DriverTable* driver, const Launch* launch, const uint64_t* bindings, Handle stream
 ) noexcept nogil:
-    cdef int64_t rows = slots[SLOT_ROWS], first_row = slots[SLOT_FIRST_ROW], tiles = tiles_in(rows)
-    cdef int64_t groups = (rows + launch.group_rows - 1) // launch.group_rows
+    cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW]
+    cdef int64_t tiles = tiles_in(rows), groups = (rows + launch.group_rows - 1) // launch.group_rows
     cdef int64_t blocks = launch.fixed_blocks + launch.blocks_per_group * groups
     blocks = min(blocks, launch.most_blocks)
     if blocks <= 0:
@@ -160,8 +160,8 @@ cdef Status run_launch(
     cdef const Argument* argument
     for i in range(launch.arguments.size()):
         argument = &launch.arguments[i]
-        words[i] = slots[argument.slot]
-        if words[i] or argument.slot < SLOT_N:
+        words[i] = bindings[argument.binding]
+        if words[i] or argument.binding < BIND_N:
             words[i] += argument.offset + argument.per_tile * tiles + argument.per_row * first_row
 
     cdef LaunchAttribute early

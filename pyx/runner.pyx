@@ -1,6 +1,6 @@
 """Runs a pass: chooses the back end, keeps the programs, and writes zeros where there is no work.
 
-A call is an array of `Slot` values. Its `kind` is a position in `PASSES` of ngpnet/variants.py.
+A call is an array of `Binding` values. Its `kind` is a position in `PASSES` of ngpnet/variants.py.
 """
 
 cimport cython
@@ -8,40 +8,40 @@ cimport cython
 from ngpnet._runtime.call cimport FLAT
 from ngpnet._runtime.device cimport get_device
 from ngpnet._runtime.driver cimport Address
-from ngpnet._runtime.program cimport GpuProgram, read_slots, tiles_in, with_room_to_align
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.program cimport GpuProgram, read_bindings, tiles_in, with_room_to_align
+from ngpnet._runtime.bindings cimport *
 
 from functools import cache, partial
 
 import ngpnet.plan
 from ngpnet._runtime.cpu import CpuPass
 from ngpnet.dtypes import ITEM_BYTES
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.variants import OPTIONAL, PASS_NAMES, PASSES, TANGENTS, field_buffers, pass_of
 
 FORWARD, BACKWARD = PASS_NAMES.index("forward"), PASS_NAMES.index("backward")
 DOUBLE_BACKWARD = PASS_NAMES.index("double_backward")
-cdef tuple NAMES = tuple([slot.name.lower() for slot in Slot])
-cdef vector[int] OPTIONAL_SLOTS = OPTIONAL.values()
-cdef vector[vector[int]] TANGENT_SLOTS = [set(TANGENTS) & set(each) for each in PASSES.values()]
+cdef tuple NAMES = tuple([binding.name.lower() for binding in Binding])
+cdef vector[int] OPTIONAL_BINDINGS = OPTIONAL.values()
+cdef vector[vector[int]] TANGENT_BINDINGS = [set(TANGENTS) & set(each) for each in PASSES.values()]
 
 
 cdef class Runner:
     """The programs of one handle, each made at the first use of its variant, which is any key.
 
     On a GPU `make_plan(limits, variant)` gives a `Plan`, and on the CPU `make_cpu_program(variant)`
-    a `Program`. `buffers` maps slots to `Buffer`s, and has at least the results.
+    a `Program`. `buffers` maps bindings to `Buffer`s, and has at least the results.
     """
 
     def __init__(self, device, make_plan, make_cpu_program, dict buffers):
         """Plans and compiles nothing."""
-        cdef int slot
+        cdef int binding
         self.device, self.programs, self.declared = get_device(device), {}, buffers
         self.make_plan, self.make_cpu_program = make_plan, make_cpu_program
-        for slot, (width, dtype, per_row, is_result) in buffers.items():
-            self.buffers[slot] = Buffer(width, ITEM_BYTES[dtype], per_row, is_result, <void*>dtype)
-            if is_result:
-                self.results.push_back(slot)
+        for binding, (width, dtype, per_row, written) in buffers.items():
+            self.buffers[binding] = Buffer(width, ITEM_BYTES[dtype], per_row, written, <void*>dtype)
+            if written:
+                self.results.push_back(binding)
 
     cdef Program program(self, variant):
         program = self.programs.get(variant)
@@ -75,61 +75,63 @@ cdef class Runner:
     # ---- Running
 
     def run_variant(self, Call call, variant, dict values, workspace=None):
-        """Enqueues a call with these slots, unless it has no result."""
-        cdef uint64_t slots[SLOT_COUNT]
-        read_slots(values, slots)
-        self.run(call, variant, slots, workspace, 1)
+        """Enqueues a call with these bindings, unless it has no result."""
+        cdef uint64_t bindings[BIND_COUNT]
+        read_bindings(values, bindings)
+        self.run(call, variant, bindings, workspace, 1)
 
-    cdef int run(self, Call call, variant, uint64_t* slots, workspace, int64_t n_items) except -1:
+    cdef int run(
+        self, Call call, variant, uint64_t* bindings, workspace, int64_t n_items
+    ) except -1:
         """Each buffer holds `n_items` calls' worth, one after another."""
-        cdef int slot
-        if not self.has_results(slots):
+        cdef int binding
+        if not self.has_results(bindings):
             return 0
         cdef Program program = self.program(variant)
-        cdef size_t size = program.scratch_bytes(slots[SLOT_N])
+        cdef size_t size = program.scratch_bytes(bindings[BIND_N])
         cdef Address scratch = call.bytes("workspace", workspace, size, True)
-        program.launch(slots, scratch, call.raw_stream)
+        program.launch(bindings, scratch, call.raw_stream)
         for _ in range(n_items - 1):
-            for slot in range(SLOT_COUNT):
-                if slots[slot]:
-                    slots[slot] += self.buffer_bytes(slot, slots[SLOT_N])
-            program.launch(slots, scratch, call.raw_stream)
+            for binding in range(BIND_COUNT):
+                if bindings[binding]:
+                    bindings[binding] += self.buffer_bytes(binding, bindings[BIND_N])
+            program.launch(bindings, scratch, call.raw_stream)
         return 0
 
     # ---- Buffers
 
-    cdef int read(self, Call call, uint64_t* slots, int slot, buffer) except -1:
-        """Checks a caller's array or pointer against its declaration, and puts it in its slot."""
-        cdef const Buffer* to = &self.buffers[slot]
-        cdef int64_t rows = <int64_t>slots[SLOT_N] if to.per_row else <int64_t>FLAT
-        slots[slot] = call.matrix(
-            NAMES[slot], buffer, rows, to.width, <str>to.dtype, to.item_bytes, to.is_result
+    cdef int read(self, Call call, uint64_t* bindings, int binding, buffer) except -1:
+        """Checks a caller's array or pointer against its declaration, and binds it."""
+        cdef const Buffer* to = &self.buffers[binding]
+        cdef int64_t rows = <int64_t>bindings[BIND_N] if to.per_row else <int64_t>FLAT
+        bindings[binding] = call.matrix(
+            NAMES[binding], buffer, rows, to.width, <str>to.dtype, to.item_bytes, to.is_result
         )
         return 0
 
-    cdef size_t buffer_bytes(self, int slot, int64_t n) noexcept nogil:
-        cdef const Buffer* declared = &self.buffers[slot]
+    cdef size_t buffer_bytes(self, int binding, int64_t n) noexcept nogil:
+        cdef const Buffer* declared = &self.buffers[binding]
         return declared.item_bytes * declared.width * (n if declared.per_row else 1)
 
-    cdef bint has_results(self, const uint64_t* slots) noexcept nogil:
-        for slot in self.results:
-            if slots[slot]:
+    cdef bint has_results(self, const uint64_t* bindings) noexcept nogil:
+        for binding in self.results:
+            if bindings[binding]:
                 return True
         return False
 
-    cdef Status fill_zeros(self, uint64_t* slots, int64_t n_items, Handle stream) noexcept nogil:
+    cdef Status fill_zeros(self, uint64_t* bindings, int64_t n_items, Handle stream) noexcept nogil:
         """A call without work overwrites its results with zeros, but adds nothing to `dparams`."""
         cdef Status status = 0
-        cdef int slot
-        for slot in self.results:
-            if slots[slot] and not (slot == SLOT_DPARAMS and slots[SLOT_ACCUMULATE]):
-                size = n_items * self.buffer_bytes(slot, slots[SLOT_N])
-                status = status or self.device.fill_zeros(slots[slot], size, stream)
+        cdef int binding
+        for binding in self.results:
+            if bindings[binding] and not (binding == BIND_DPARAMS and bindings[BIND_ACCUMULATE]):
+                size = n_items * self.buffer_bytes(binding, bindings[BIND_N])
+                status = status or self.device.fill_zeros(bindings[binding], size, stream)
         return status
 
-    cdef int write_zeros(self, Call call, uint64_t* slots, int64_t n_items) except -1:
+    cdef int write_zeros(self, Call call, uint64_t* bindings, int64_t n_items) except -1:
         with nogil:
-            status = self.fill_zeros(slots, n_items, call.raw_stream)
+            status = self.fill_zeros(bindings, n_items, call.raw_stream)
         return self.device.check(status, "zeroing")
 
 
@@ -152,45 +154,45 @@ cdef class FieldRunner(Runner):
     cdef size_t saved_bytes(self, int64_t n) noexcept nogil:
         return with_room_to_align(tiles_in(n) * self.saved_per_tile)
 
-    cdef int missing_slot(self, const uint64_t* slots) noexcept nogil:
-        """The slot of an input that the call needs but lacks, or else 0."""
-        if slots[SLOT_N] == 0:
+    cdef int missing_binding(self, const uint64_t* bindings) noexcept nogil:
+        """The binding of an input that the call needs but lacks, or else 0."""
+        if bindings[BIND_N] == 0:
             return 0
-        if self.buffers[SLOT_X].width and not slots[SLOT_X]:
-            return SLOT_X
-        if self.buffers[SLOT_PARAMS].width and not slots[SLOT_PARAMS]:
-            return SLOT_PARAMS
-        cdef bint needs_dy = slots[SLOT_DX] != 0 or slots[SLOT_DPARAMS] != 0
-        if needs_dy and self.buffers[SLOT_DY].width and not slots[SLOT_DY]:
-            return SLOT_DY
+        if self.buffers[BIND_X].width and not bindings[BIND_X]:
+            return BIND_X
+        if self.buffers[BIND_PARAMS].width and not bindings[BIND_PARAMS]:
+            return BIND_PARAMS
+        cdef bint needs_dy = bindings[BIND_DX] != 0 or bindings[BIND_DPARAMS] != 0
+        if needs_dy and self.buffers[BIND_DY].width and not bindings[BIND_DY]:
+            return BIND_DY
         return 0
 
-    cdef bint has_work(self, int kind, const uint64_t* slots) noexcept nogil:
-        if slots[SLOT_N] == 0 or self.buffers[SLOT_Y].width == 0:
+    cdef bint has_work(self, int kind, const uint64_t* bindings) noexcept nogil:
+        if bindings[BIND_N] == 0 or self.buffers[BIND_Y].width == 0:
             return False
-        for slot in TANGENT_SLOTS[kind]:
-            if slots[slot]:
+        for binding in TANGENT_BINDINGS[kind]:
+            if bindings[binding]:
                 return True
-        return TANGENT_SLOTS[kind].empty()
+        return TANGENT_BINDINGS[kind].empty()
 
     cdef int run_pass(
-        self, Call call, int kind, uint64_t* slots, workspace, int64_t n_items
+        self, Call call, int kind, uint64_t* bindings, workspace, int64_t n_items
     ) except -1:
-        if not self.has_work(kind, slots):
-            return self.write_zeros(call, slots, n_items)
-        return self.run(call, variant_of(kind, slots), slots, workspace, n_items)
+        if not self.has_work(kind, bindings):
+            return self.write_zeros(call, bindings, n_items)
+        return self.run(call, variant_of(kind, bindings), bindings, workspace, n_items)
 
     def run_items(self, Call call, str name, dict values, workspace, int64_t n_items):
-        """Runs the pass of that name on each of `n_items` fields, with the first one's slots."""
-        cdef uint64_t slots[SLOT_COUNT]
-        read_slots(values, slots)
-        self.run_pass(call, PASS_NAMES.index(name), slots, workspace, n_items)
+        """Runs the pass of that name on each of `n_items` fields, with the first one's bindings."""
+        cdef uint64_t bindings[BIND_COUNT]
+        read_bindings(values, bindings)
+        self.run_pass(call, PASS_NAMES.index(name), bindings, workspace, n_items)
 
 
-cdef int variant_of(int kind, const uint64_t* slots) noexcept nogil:
+cdef int variant_of(int kind, const uint64_t* bindings) noexcept nogil:
     cdef size_t i
-    cdef int variant = kind << OPTIONAL_SLOTS.size()
-    for i in range(OPTIONAL_SLOTS.size()):
-        if slots[OPTIONAL_SLOTS[i]]:
+    cdef int variant = kind << OPTIONAL_BINDINGS.size()
+    for i in range(OPTIONAL_BINDINGS.size()):
+        if bindings[OPTIONAL_BINDINGS[i]]:
             variant |= 1 << i
     return variant

@@ -10,7 +10,7 @@ from ngpnet._runtime.driver cimport Address
 from ngpnet._runtime.optimizer cimport Optimizer
 from ngpnet._runtime.program cimport Program
 from ngpnet._runtime.runner cimport Runner
-from ngpnet._runtime.slots cimport *
+from ngpnet._runtime.bindings cimport *
 
 import math
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from ngpnet._runtime.array import DeviceArray
 from ngpnet.batches import batch_rows, upload
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import Terms
 from ngpnet.signatures import ConstructorSignature
 from ngpnet.terms import LossTerms, split_weights
@@ -31,7 +31,7 @@ cdef enum:
 
 
 cdef object ndarray = np.ndarray
-cdef tuple WEIGHT_NAMES = ("value_weights", "gradient_weights", "eikonal_weights")  # as in `Slot`
+cdef tuple WEIGHT_NAMES = ("value_weights", "gradient_weights", "eikonal_weights")  # by binding
 cdef uint64_t BITS_OF_ONE = 0x3F800000
 cdef int VALUE = Terms.VALUE, WEIGHTED_VALUE = Terms.WEIGHTED_VALUE, ALL = Terms.ALL
 
@@ -61,8 +61,8 @@ cdef class Stepper:
         self.n_input_dims, self.n_output_dims = field.n_input_dims, field.n_output_dims
         self.weights, self.params, self.dparams = weights, weights.lend_training(), dparams
         results = {
-            Slot.LOSS: Buffer(MOST_TERMS, per_row=False, is_result=True),
-            Slot.DPARAMS: Buffer(field.n_params, per_row=False, is_result=True),
+            Binding.LOSS: Buffer(MOST_TERMS, per_row=False, is_result=True),
+            Binding.DPARAMS: Buffer(field.n_params, per_row=False, is_result=True),
         }
         self.runner = Runner(self.device, make_plan, make_cpu_program, results)
         self.optimizer, self.losses = optimizer, LossCells(self.device)
@@ -75,14 +75,14 @@ cdef class Stepper:
 
         `options` holds `target_gradient` and the three weights.
         """
-        cdef uint64_t slots[SLOT_COUNT]
+        cdef uint64_t bindings[BIND_COUNT]
         self.check_open()
         cdef Call call = begin_call(self.device, stream)
         cdef Address inference = (<View>self.weights.inference).address
-        self.optimizer.fill_slots(slots, self.params.address, self.dparams.address, inference)
-        slots[SLOT_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
+        self.optimizer.fill_bindings(bindings, self.params.address, self.dparams.address, inference)
+        bindings[BIND_ACTIVE_LEVELS] = INT32_MAX if active_levels is None else active_levels
         cdef BatchReader batch = BatchReader.__new__(BatchReader)
-        batch.call, batch.slots = call, slots
+        batch.call, batch.bindings = call, bindings
         batch.n_input_dims, batch.n_output_dims = self.n_input_dims, self.n_output_dims
         batch.read(x, target, pdf, options, n, batch_size)
         cdef bint is_ordered = self.claim_weights(call, inference, call.views is not None)
@@ -90,11 +90,11 @@ cdef class Stepper:
         cdef Loss loss = self.losses.take()
         loss.n_terms = MOST_TERMS if batch.terms == ALL else 1
         loss.is_captured, loss.is_unordered = call.is_captured(), not is_ordered
-        slots[SLOT_LOSS] = loss.address
-        if slots[SLOT_N] == 0:
-            self.runner.write_zeros(call, slots, 1)
+        bindings[BIND_LOSS] = loss.address
+        if bindings[BIND_N] == 0:
+            self.runner.write_zeros(call, bindings, 1)
         else:
-            self.run(call, slots, (updates, batch.terms, batch.drawn), updates)
+            self.run(call, bindings, (updates, batch.terms, batch.drawn), updates)
         call.finish()
         return loss
 
@@ -126,13 +126,13 @@ cdef class Stepper:
         self.weights.has_unordered_work = True
         return False
 
-    cdef int run(self, Call call, uint64_t* slots, tuple variant, bint updates) except -1:
+    cdef int run(self, Call call, uint64_t* bindings, tuple variant, bint updates) except -1:
         cdef Program program = self.runner.program(variant)
-        cdef View workspace = self.workspace_for(program, slots[SLOT_N])
+        cdef View workspace = self.workspace_for(program, bindings[BIND_N])
         if updates:
             self.optimizer.begin_update(call)
-        program.launch(slots, workspace.address, call.raw_stream)
-        return self.optimizer.end_update(call, slots) if updates else 0
+        program.launch(bindings, workspace.address, call.raw_stream)
+        return self.optimizer.end_update(call, bindings) if updates else 0
 
     cdef View workspace_for(self, Program program, uint64_t n):
         """Scratch of our own spares each step two calls to the pool, and each graph two nodes."""
@@ -152,14 +152,14 @@ cdef class Stepper:
 @cython.internal
 @cython.freelist(2)
 cdef class BatchReader:
-    """Checks the data of one training step, and puts it in `slots`."""
+    """Checks the data of one training step, and puts it in `bindings`."""
 
     cdef Call call
-    cdef uint64_t* slots
+    cdef uint64_t* bindings
     cdef int64_t n_input_dims, n_output_dims
     cdef bint has_n, draws
     cdef int terms  # a `Terms`
-    cdef tuple drawn  # with `batch_size`, the slot of each array and the floats in its rows
+    cdef tuple drawn  # with `batch_size`, the binding of each array and the floats in its rows
 
     cdef int read(self, x, target, pdf, tuple options, n, batch_size) except -1:
         """`options` holds `target_gradient` and the three weights."""
@@ -170,27 +170,28 @@ cdef class BatchReader:
             if not isinstance(x, View):
                 x = self.call.view("x", x)
             n = batch_rows(x.shape, self.n_input_dims)
-        self.slots[SLOT_N] = self.slots[SLOT_DATASET_ROWS] = integer_in("n", n, 0, 1ULL << ROW_BITS)
+        self.bindings[BIND_DATASET_ROWS] = integer_in("n", n, 0, 1ULL << ROW_BITS)
+        self.bindings[BIND_N] = self.bindings[BIND_DATASET_ROWS]
         self.draws, self.drawn = batch_size is not None, ()
         if self.draws:
-            self.slots[SLOT_N] = integer_in("batch_size", batch_size, 1, 1ULL << ROW_BITS)
-            if self.slots[SLOT_DATASET_ROWS] == 0:
+            self.bindings[BIND_N] = integer_in("batch_size", batch_size, 1, 1ULL << ROW_BITS)
+            if self.bindings[BIND_DATASET_ROWS] == 0:
                 raise ValueError("batch_size draws from the rows of x, but x has none")
 
         target_gradient, value_weights, gradient_weights, eikonal_weights = options
         self.terms = VALUE if value_weights is None else WEIGHTED_VALUE
         if is_given(target_gradient) or gradient_weights is not None or eikonal_weights is not None:
             self.terms = ALL
-        self.read_rows(SLOT_X, "x", x, self.n_input_dims)
+        self.read_rows(BIND_X, "x", x, self.n_input_dims)
         if is_given(target) or self.terms != ALL:
-            self.read_rows(SLOT_TARGET, "target", self.placed("target", target), self.n_output_dims)
+            self.read_rows(BIND_TARGET, "target", self.placed("target", target), self.n_output_dims)
         if is_given(pdf):
-            self.read_rows(SLOT_PDF, "pdf", self.placed("pdf", pdf), self.n_output_dims)
+            self.read_rows(BIND_PDF, "pdf", self.placed("pdf", pdf), self.n_output_dims)
         if is_given(target_gradient):
             row_shape = self.n_output_dims, self.n_input_dims
-            self.read_shaped(SLOT_TARGET_GRADIENT, "target_gradient", target_gradient, row_shape)
+            self.read_shaped(BIND_TARGET_GRADIENT, "target_gradient", target_gradient, row_shape)
 
-        self.slots[SLOT_VALUE_WEIGHT_BITS] = BITS_OF_ONE
+        self.bindings[BIND_VALUE_WEIGHT_BITS] = BITS_OF_ONE
         if self.terms != VALUE:
             self.read_weight(0, value_weights, "target", is_given(target))
             self.read_weight(1, gradient_weights, "target_gradient", is_given(target_gradient))
@@ -204,25 +205,25 @@ cdef class BatchReader:
             raise ValueError(f"{name} is a NumPy array, whose upload cannot be captured in a graph")
         return upload(name, buffer, self.call.device.name)
 
-    cdef int read_rows(self, int slot, str name, buffer, int64_t width) except -1:
-        cdef int64_t rows = self.slots[SLOT_DATASET_ROWS]
-        self.slots[slot] = self.call.matrix(name, buffer, rows, width, "float32", 4, False)
-        if self.slots[slot] and self.draws:
-            self.drawn += ((slot, width),)
-        return require(name, self.slots[slot], rows != 0 and width != 0)
+    cdef int read_rows(self, int binding, str name, buffer, int64_t width) except -1:
+        cdef int64_t rows = self.bindings[BIND_DATASET_ROWS]
+        self.bindings[binding] = self.call.matrix(name, buffer, rows, width, "float32", 4, False)
+        if self.bindings[binding] and self.draws:
+            self.drawn += ((binding, width),)
+        return require(name, self.bindings[binding], rows != 0 and width != 0)
 
-    cdef int read_shaped(self, int slot, str name, buffer, tuple row_shape) except -1:
+    cdef int read_shaped(self, int binding, str name, buffer, tuple row_shape) except -1:
         """An array may leave out the first axis of its rows, if that has length 1."""
         buffer = self.placed(name, buffer)
         if not is_array(buffer):
-            return self.read_rows(slot, name, buffer, math.prod(row_shape))
+            return self.read_rows(binding, name, buffer, math.prod(row_shape))
         view = self.call.view(name, buffer)
         if row_shape[0] == 1 and len(view.shape) <= len(row_shape):
             row_shape = row_shape[1:]
-        shape = self.slots[SLOT_DATASET_ROWS], *row_shape
-        self.slots[slot] = self.call.read(name, view, shape, "float32")
-        if self.slots[slot] and self.draws:
-            self.drawn += ((slot, math.prod(row_shape)),)
+        shape = self.bindings[BIND_DATASET_ROWS], *row_shape
+        self.bindings[binding] = self.call.read(name, view, shape, "float32")
+        if self.bindings[binding] and self.draws:
+            self.drawn += ((binding, math.prod(row_shape)),)
         return 0
 
     cdef int read_weight(self, int term, weights, str target_name, bint has_target) except -1:
@@ -233,14 +234,14 @@ cdef class BatchReader:
             self.check_is_pointer(term, buffer)
         if target_name and not has_target and (bits or buffer is not None):
             raise ValueError(f"{name} is given, but {target_name} is not")
-        self.slots[<int>SLOT_VALUE_WEIGHT_BITS + term] = bits
+        self.bindings[<int>BIND_VALUE_WEIGHT_BITS + term] = bits
         if buffer is not None:
-            self.read_shaped(<int>SLOT_VALUE_WEIGHTS + term, name, buffer, (1,))
+            self.read_shaped(<int>BIND_VALUE_WEIGHTS + term, name, buffer, (1,))
         return 0
 
     cdef int check_is_pointer(self, int term, value) except -1:
         """A large int may have been meant as a weight, and reading from it would be fatal."""
-        cdef size_t size = 4 * self.slots[SLOT_DATASET_ROWS]
+        cdef size_t size = 4 * self.bindings[BIND_DATASET_ROWS]
         if self.has_n and (size == 0 or value == known_pointers[term]):
             return 0
         if not (self.has_n and value < 2**63 and self.call.device.holds(value, size)):

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from ngpnet._runtime.program import Program
 from ngpnet.layout import Layout
 from ngpnet.optimizers.placement import Node
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import FieldSpec
 
 class CpuPass(Program):
@@ -24,5 +24,5 @@ class CpuTraining(Program):
 
 class CpuStencil(Program):
     def __init__(
-        self, shape: Sequence[int], dtype: str, adjoint: bool, buffer_slots: Sequence[Slot]
+        self, shape: Sequence[int], dtype: str, adjoint: bool, buffers: Sequence[Binding]
     ) -> None: ...

@@ -1,11 +1,11 @@
 from typing import final
 
 from ngpnet._runtime.device import Device, _StreamLike
-from ngpnet.plan.program import Plan, Slot
+from ngpnet.plan.program import Binding, Plan
 
 class Program:
     def run(
-        self, values: dict[Slot, int], stream: _StreamLike = None, workspace: int = 0
+        self, values: dict[Binding, int], stream: _StreamLike = None, workspace: int = 0
     ) -> None: ...
     def workspace_bytes(self, n: int) -> int: ...
 

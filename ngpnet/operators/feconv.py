@@ -13,7 +13,7 @@ from ngpnet.dtypes import dtype_name
 from ngpnet.operators.handle import Operator, integers
 from ngpnet.plan import feconv as plans
 from ngpnet.plan.feconv import CHANNELS, MOST_ROWS, NODE_TYPES, STENCIL_POINTS
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.variants import Buffer, Passes, pass_of
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ MOST_NODES = 2**31 - 1
 DTYPES = ("float32", "float64")
 FILTER_SHAPES = ((NODE_TYPES, 3, 3, STENCIL_POINTS), (NODE_TYPES, 9, STENCIL_POINTS))
 
-_SLOTS = (plans.INPUT, plans.TYPES, plans.COORDINATES, plans.FILTERS, plans.OUTPUT)
+_BINDINGS = (plans.INPUT, plans.TYPES, plans.COORDINATES, plans.FILTERS, plans.OUTPUT)
 _FORWARD, _ADJOINT = False, True  # its two variants
 
 
@@ -71,7 +71,7 @@ class FeConv(Operator):
             lambda limits, is_adjoint: plans.plan_feconv(
                 sizes, real, limits.architecture, adjoint=is_adjoint
             ),
-            lambda is_adjoint: CpuStencil(sizes, real, is_adjoint, _SLOTS),
+            lambda is_adjoint: CpuStencil(sizes, real, is_adjoint, _BINDINGS),
             {plans.OUTPUT: Buffer(CHANNELS, real, is_result=True)},
         )
 
@@ -154,5 +154,6 @@ class FeConv(Operator):
                 call.read("filters", filters, filter_shape, self.dtype),
                 call.write(*result, (batch, CHANNELS, *self.shape), self.dtype),
             )
-            slots = dict(zip(_SLOTS, addresses, strict=True)) | {Slot.N: batch * self.n_nodes}
-            self._runner.run_variant(call, is_adjoint, slots, workspace)
+            bindings = dict(zip(_BINDINGS, addresses, strict=True))
+            bindings[Binding.N] = batch * self.n_nodes
+            self._runner.run_variant(call, is_adjoint, bindings, workspace)

@@ -10,7 +10,7 @@ from ngpnet._runtime.runner import FieldRunner
 from ngpnet.config.limits import MAX_LEVELS, MAX_PARAMS, MAX_RESOLUTION
 from ngpnet.operators.handle import Operator, integers
 from ngpnet.operators.hash_levels import hash_layout
-from ngpnet.plan.program import Slot
+from ngpnet.plan.program import Binding
 from ngpnet.plan.request import FieldSpec
 from ngpnet.variants import Passes
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MOST_POINTS = 2**40  # in a call, so that no size in bytes overflows
 
 _BUFFERS = ("x", "dx", "ddx", "h", "dh", "ddh", "y", "dy", "ddy")
-_SLOTS = {name: Slot[name.replace("h", "params").upper()] for name in _BUFFERS}
+_BINDINGS = {name: Binding[name.replace("h", "params").upper()] for name in _BUFFERS}
 
 
 class HashSample(Operator):
@@ -161,9 +161,10 @@ class HashSample(Operator):
                 is_absent = buffer is None or (isinstance(buffer, int) and buffer == 0)
                 if key in required or not is_absent:
                     found[key] = call.read(key, buffer, shapes[key[-1]], "float32")
-            slots = {_SLOTS[key]: address for key, address in found.items()}
-            slots |= {Slot.N: n, Slot.ACCUMULATE: bool(accumulate), Slot.ACTIVE_LEVELS: MAX_LEVELS}
+            bindings = {_BINDINGS[key]: address for key, address in found.items()}
+            bindings |= {Binding.N: n, Binding.ACTIVE_LEVELS: MAX_LEVELS}
+            bindings[Binding.ACCUMULATE] = bool(accumulate)
             # No level owns the rows before offsets[0]. A pass on no points zeroes their gradient.
             if self.offsets[0] > 0 and found.get("dh") and not accumulate:
-                self._runner.run_items(call, name, {Slot.DPARAMS: found["dh"]}, None, batch)
-            self._runner.run_items(call, name, slots, workspace, batch)
+                self._runner.run_items(call, name, {Binding.DPARAMS: found["dh"]}, None, batch)
+            self._runner.run_items(call, name, bindings, workspace, batch)
