@@ -49,7 +49,7 @@ class Trainer:
         if not isinstance(model, Model):
             raise TypeError(f"model must be an ngpnet.Model, not {type(model).__name__}")
         model.field._check_open()
-        field, device = model.field, get_device(model.field.device)
+        field, weights, device = model.field, model._weights, get_device(model.field.device)
         loss_name = "L2" if loss is None else parse_loss(loss)
         root = parse_optimizer({} if optimizer is None else optimizer)
         seed = Keys({"seed": model.seed if seed is None else seed}, "Trainer").integer(
@@ -63,15 +63,10 @@ class Trainer:
         self._optimizer = Optimizer(field.spec.layout, root, seed, device)
         self._dparams = parameter_array(field)
         if root.averages:
-            model._weights.start_averaging()
-        self._stepper = Stepper(
-            field,
-            model._weights,
-            self._dparams,
-            self._optimizer,
-            partial(_make_plan, field.spec, loss_name, root),
-            partial(_make_cpu_program, field.spec, loss_name, root),
-        )
+            weights.start_averaging()
+        for_gpu = partial(_make_plan, field.spec, loss_name, root)
+        for_cpu = partial(_make_cpu_program, field.spec, loss_name, root)
+        self._stepper = Stepper(field, weights, self._dparams, self._optimizer, for_gpu, for_cpu)
 
     def step(
         self,

@@ -16,6 +16,7 @@ Passes = str | Pass | Iterable[str | Pass] | None
 
 _INPUTS = (Binding.X, Binding.PARAMS, Binding.SAVED)
 _GRADIENTS = (Binding.DY, Binding.DX, Binding.DPARAMS)
+_RESULTS = (Binding.Y, Binding.DX, Binding.DPARAMS, Binding.DDY)
 TANGENTS = (Binding.DDX, Binding.DDPARAMS)  # a pass that takes these has no work without one
 PASSES = {
     "forward": (*_INPUTS, Binding.Y),
@@ -40,20 +41,11 @@ def field_buffers(spec: FieldSpec) -> dict[Binding, Buffer]:
     layout = spec.layout
     inputs, outputs = Buffer(layout.n_input_dims), Buffer(layout.n_output_dims, spec.output_dtype)
     weights = Buffer(layout.n_params, per_row=False)
-    read = {
-        Binding.X: inputs,
-        Binding.DDX: inputs,
-        Binding.DY: outputs,
-        Binding.PARAMS: weights._replace(dtype=spec.param_dtype),
-        Binding.DDPARAMS: weights,
-    }
-    written = {
-        Binding.Y: outputs,
-        Binding.DX: inputs,
-        Binding.DPARAMS: weights,
-        Binding.DDY: outputs,
-    }
-    return read | {binding: buffer._replace(is_result=True) for binding, buffer in written.items()}
+    buffers = dict.fromkeys((Binding.X, Binding.DX, Binding.DDX), inputs)
+    buffers |= dict.fromkeys((Binding.Y, Binding.DY, Binding.DDY), outputs)
+    buffers |= dict.fromkeys((Binding.DPARAMS, Binding.DDPARAMS), weights)
+    buffers[Binding.PARAMS] = weights._replace(dtype=spec.param_dtype)
+    return buffers | {result: buffers[result]._replace(is_result=True) for result in _RESULTS}
 
 
 def number_of(request: Pass) -> int:

@@ -149,12 +149,13 @@ cdef Status run_launch(
     const DriverTable* driver, const Launch* launch, const uint64_t* bindings, Handle stream
 ) noexcept nogil:
     cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW]
-    cdef int64_t tiles = tiles_in(rows), groups = (rows + launch.group_rows - 1) // launch.group_rows
+    cdef int64_t groups = (rows + launch.group_rows - 1) // launch.group_rows
     cdef int64_t blocks = launch.fixed_blocks + launch.blocks_per_group * groups
     blocks = min(blocks, launch.most_blocks)
     if blocks <= 0:
         return STATUS_SUCCESS
 
+    cdef int64_t tiles = tiles_in(rows)
     cdef uint64_t words[MOST_ARGUMENTS]
     cdef void* parameter = words
     cdef const Argument* argument

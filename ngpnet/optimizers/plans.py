@@ -157,6 +157,8 @@ def _update_launches(
 def _blockwise_launches(node: Node) -> list[Launch]:
     """The phases are one kernel, so that it is compiled once."""
     config = struct("Config", {"Method": node.stage.kind}, threads=THREADS)
+    slab = "4 * BlockTeam::slab_depth * BlockTeam::pitch"
+    config += f"\nstatic_assert(128 + 2 * {slab} == {TEAM_SHARED_BYTES});"
     arguments = {
         "state": Argument(Binding.STATE),
         "params": Argument(Binding.PARAMS),
