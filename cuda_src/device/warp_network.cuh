@@ -3,12 +3,11 @@
 #pragma once
 
 #include "device/warp_encoding.cuh"
-#include "kernels/network/boundary.cuh"
-#include "kernels/network/resident_layers.cuh"
+#include "kernels/network/sweeps.cuh"
 
 namespace ngpnet {
 
-template <class Config> struct WarpNetwork {
+template <class Config> struct WarpNetwork : Sweeps<Config, WarpNetwork<Config>> {
   using Engine = typename Config::Engine;
   using T = typename Engine::Type;
   template <int L> using Layer = typename Config::Layers::template At<L>;
@@ -23,49 +22,62 @@ template <class Config> struct WarpNetwork {
   RowMajor<float, n_outputs> dy;
   float* dparams;  // may be null
   char* matrices;  // for the weight gradients: [16 parts, 16], then [16 parts, a layer's inputs]
-  RowScale tangent_scale = {};
-  JetScale<parts> gradient_scale = {};
 
   NGPNET_FN Operands<in> operands_of(const Floats<in>& encoded) {
     Operands<in> a;
     a[0] = to_operand<T>(encoded[0]);
     if constexpr (parts == 2) {
-      tangent_scale = layers.tangent_scale(fitting_scale<T>(encoded[1]));
-      a[1] = to_operand<T>(scaled(encoded[1], -tangent_scale));
+      this->tangent_scale = layers.tangent_scale(fitting_scale<T>(encoded[1]));
+      a[1] = to_operand<T>(scaled(encoded[1], -this->tangent_scale));
     }
     return a;
   }
 
-  template <int L = 0> NGPNET_FN void infer(const Operands<Layer<L>::in>& a) const {
-    const Floats<Layer<L>::out> z = layers.template forward<L>(a, tangent_scale);
-    if constexpr (L == last) finish(z);
-    else infer<L + 1>(activated<T, Layer<L>::activation>(z, Layer<L>::activation_parameter));
+  // Also stores the result. Returns the true values of the gradient by the input.
+  NGPNET_FN Floats<in> differentiate(const Operands<in>& a) {
+    Floats<in> gradient;
+    through_layer<0>(this->template sweep<0>(a), a,
+                     [&](const Floats<in>& p) { gradient = true_values(p, this->gradient_scale); });
+    return gradient;
   }
 
-  // Also infers. Returns the true values of the gradient by the input.
-  NGPNET_FN Floats<in> differentiate(const Operands<in>& a) {
-    const Floats<in> p = sweep<0>(a);
-    return true_values(p, gradient_scale);
+  // What `Sweeps` asks for.
+  static constexpr bool keeps_in_shared = false;
+
+  template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) const {
+    if constexpr (L == last) finish(z);
+  }
+
+  template <Kept, int, int N> NGPNET_FN void keep(int, const Operand<T, N>&) const {}
+  template <Kept, int, int N> NGPNET_FN Operand<T, N> recall(int, const Operand<T, N>& x) const { return x; }
+
+  NGPNET_FN Operands<out> output_gradient(const Operands<Layer<last>::in>& a) {
+    Floats<out> gradient = finish(this->template sums<last>(a));
+    const Sums<out> given = dy.template load<out>(rows, 0);
+    assign(gradient, [&](int j, int h, int e) {
+      const bool is_real = column_of_lane(j, e) < n_outputs && rows.of_lane(h) < rows.n;
+      return is_real ? element(gradient, j, h, e) * given.at[j][h][e] : Scalar<parts>(0.f);
+    });
+    for (int part = 0; part < parts; ++part) this->choose_scale(part, fitting_scale<T>(gradient[part]));
+    Operands<out> d;
+    for (int part = 0; part < parts; ++part)
+      d[part] = to_operand<T>(scaled(gradient[part], -this->gradient_scale[part]));
+    return d;
+  }
+
+  template <int L, class Next>
+  NGPNET_FN void through_layer(const Operands<Layer<L>::out>& d, const Operands<Layer<L>::in>& a, const Next& next) {
+    if (dparams) add_gradients<Layer<L>>(d, a);
+    Floats<Layer<L>::in> p;
+    this->template start_reverse<L>(p, d);
+    next(p);
   }
 
  private:
-  // Goes forward from layer L to the end and back again. Returns the gradient by layer L's input.
-  template <int L> NGPNET_FN Floats<Layer<L>::in> sweep(const Operands<Layer<L>::in>& a) {
-    const Floats<Layer<L>::out> z = layers.template forward<L>(a, tangent_scale);
-    Operands<Layer<L>::out> d;
-    if constexpr (L == last) d = output_gradient(finish(z));
-    else d = through_activation<L>(z);
-    if (dparams) add_gradients<Layer<L>>(d, a);
-    Floats<Layer<L>::in> p;
-    layers.template start_reverse<L>(p, d, gradient_scale[0] - gradient_scale[parts - 1]);
-    return p;
-  }
-
   // Stores the result, and returns the output activation's slope.
-  NGPNET_FN Floats<out> finish(Floats<out> z) const {
+  NGPNET_FN Floats<out> finish(const Floats<out>& z) const {
     constexpr Activation activation = Layer<last>::activation;
     constexpr float k = Layer<last>::activation_parameter;
-    if constexpr (parts == 2) z[1] = scaled(z[1], tangent_scale);
     Floats<out> y, slope;
     assign(y, [&](int j, int h, int e) { return activate<activation>(element(z, j, h, e), k); });
     assign(slope, [&](int j, int h, int e) { return activation_slope<activation>(element(z, j, h, e), k); });
@@ -73,51 +85,11 @@ template <class Config> struct WarpNetwork {
     return slope;
   }
 
-  // The gradient by the last layer's sums, and the scales for the way back.
-  NGPNET_FN Operands<out> output_gradient(Floats<out> gradient) {
-    const Sums<out> given = dy.template load<out>(rows, 0);
-    assign(gradient, [&](int j, int h, int e) {
-      const bool is_real = column_of_lane(j, e) < n_outputs && rows.of_lane(h) < rows.n;
-      return is_real ? element(gradient, j, h, e) * given.at[j][h][e] : Scalar<parts>(0.f);
-    });
-    gradient_scale[0] = fitting_scale<T>(gradient[0]);
-    if constexpr (parts == 2) {
-      gradient_scale[1] = covering(fitting_scale<T>(gradient[1]), gradient_scale[0] + tangent_scale);
-    }
-    Operands<out> d;
-    for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(scaled(gradient[part], -gradient_scale[part]));
-    return d;
-  }
-
-  // From layer L's sums to the gradient by them, by way of all later layers.
-  template <int L> NGPNET_FN Operands<Layer<L>::out> through_activation(const Floats<Layer<L>::out>& z) {
-    constexpr int N = Layer<L>::out;
-    constexpr Activation activation = Layer<L>::activation;
-    constexpr float k = Layer<L>::activation_parameter;
-    const Operands<N> output = activated<T, activation>(z, k);
-    Operands<N> d;
-    if constexpr (is_piecewise_linear(activation)) {
-      const Floats<N> p = sweep<L + 1>(output);
-      for (int part = 0; part < parts; ++part) d[part] = operand_times_slope<activation>(p[part], output[0]);
-    } else {
-      // The slope waits as an operand, in half the registers.
-      Floats<N> slope;
-      assign(slope, [&](int j, int h, int e) { return activation_slope<activation>(element(z, j, h, e), k); });
-      for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(slope[part]);
-      Floats<N> p = sweep<L + 1>(output);
-      for (int part = 0; part < parts; ++part) slope[part] = to_sums(d[part]);
-      if constexpr (parts == 2) slope[1] = scaled(slope[1], gradient_scale[0] + tangent_scale - gradient_scale[1]);
-      assign(p, [&](int j, int h, int e) { return element(slope, j, h, e) * element(p, j, h, e); });
-      for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(p[part]);
-    }
-    return d;
-  }
-
-  // d^T a, or with two parts d^T a' + d'^T a, which is one product with the parts stacked in opposite orders.
+  // With two parts it is still one product, with the parts stacked in opposite orders.
   template <class This> NGPNET_FN void add_gradients(const Operands<This::out>& d, const Operands<This::in>& a) const {
     const Matrix<T, 16> left = {matrices};
     const Matrix<T, This::in> right = {matrices + parts * warp_rows * 16 * sizeof(T)};
-    const RowScale own = gradient_scale[parts - 1];
+    const RowScale own = this->gradient_scale[parts - 1];
     int exponent = greatest(own.at[0], own.at[1]);  // the rows are summed, so they share the greatest
     if constexpr (is_half<T>) exponent = int(warp_max(u32(exponent - lowest_exponent))) + lowest_exponent;
     const float factor = power_of_two(exponent);
@@ -131,7 +103,7 @@ template <class Config> struct WarpNetwork {
       for (int part = 0; part < parts; ++part) {
         Operand<T, 16> piece;
         for_each_pair<16>([&](int j, int h) { piece.at[j][h] = d[part].at[m / 8 + j][h]; });
-        const RowScale product = part == parts - 1 ? own : gradient_scale[0] + tangent_scale;
+        const RowScale product = this->product_scale(part);
         left.from_row(part * warp_rows).template store<false>(scaled(piece, product - both_rows(exponent)));
       }
       sync_warp();

@@ -99,7 +99,8 @@ template <class Config> struct WarpPass {
   template <bool Reverses>
   NGPNET_FN void with_network(const Encoder<Config>& encoder, Rows rows, Packed& packed) const {
     constexpr int in = WarpNetwork<Config>::in;
-    WarpNetwork<Config> network = {layers, rows, {packed.result}, {packed.dy}, dparams, scratch + Config::reverse_at};
+    char* const matrices = scratch + Config::reverse_at;
+    WarpNetwork<Config> network = {{}, layers, rows, {packed.result}, {packed.dy}, dparams, matrices};
     Jet<Operand<T, in>, parts> a;
     if constexpr (parts == 1 && Config::n_columns == in) {
       const Matrix<T, in> matrix = {scratch + Config::columns_at};
@@ -118,7 +119,7 @@ template <class Config> struct WarpPass {
         gradients().set(rows.of_lane(h), column_of_lane(j, e), element(p, j, h, e));
       });
     } else {
-      network.infer(a);
+      network.forward(a);
     }
   }
 };

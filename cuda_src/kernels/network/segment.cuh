@@ -10,8 +10,8 @@
 #pragma once
 
 #include "kernels/network/head.cuh"
-#include "kernels/network/resident_layers.cuh"
 #include "kernels/network/segment_input.cuh"
+#include "kernels/network/sweeps.cuh"
 #include "tile/weight_gradient.cuh"
 
 namespace ngpnet {
@@ -59,18 +59,18 @@ template <class Config> struct Segment {
   typename Config::Input input;
   Exit exit;
   typename Config::InnerBoundary
-      inner_boundaries[last + 1];       // boundaries within the run, which a later reverse sweep will read
-  float* partials;                      // [blocks][Config::partial_floats]
+      inner_boundaries[last + 1];  // boundaries within the run, which a later reverse sweep will read
+  float* partials;                 // [blocks][Config::partial_floats]
   u32* found_inf;
 
   NGPNET_FN void run() {
-    Worker worker{*this};
+    Worker worker{{}, *this};
     worker.run();
   }
 
  private:
   // What one thread knows.
-  struct Worker {
+  struct Worker : Sweeps<Config, Worker> {
     Segment& kernel;
     const Team team = {};
     ResidentLayers<Config> layers = {};
@@ -78,8 +78,6 @@ template <class Config> struct Segment {
     RunningExponent<T> running = {};
     // Of the tile at hand:
     Rows rows = {};
-    RowScale tangent_scale = {};
-    JetScale<parts> gradient_scale = {};
     Sums<out> fetched = {};
 
     NGPNET_FN void run() {
@@ -108,9 +106,10 @@ template <class Config> struct Segment {
           prefetch(rows_at(first + step));
         }
         if constexpr (reverses) {
-          reverse<0>(sweep<0>(a), [&](const Floats<in>& p) { kernel.input.pull(rows, 0, p, gradient_scale); });
+          through_layer<0>(this->template sweep<0>(a), a,
+                           [&](const Floats<in>& p) { kernel.input.pull(rows, 0, p, this->gradient_scale); });
         } else {
-          infer<0>(a);
+          this->forward(a);
         }
       }
       if constexpr (Config::wants_dparams) store_gradients();
@@ -127,10 +126,10 @@ template <class Config> struct Segment {
     template <int N> NGPNET_FN Matrix<T, N> own_rows(int offset, int part) const {
       return team_matrix<N>(offset, part).from_row(team.warp * warp_rows);
     }
-    // The segment's input and its seed may end in constant zeros. Where stmatrix and wgmma share such an
+    // The segment's input and its upstream gradient may end in constant zeros. Where stmatrix and wgmma share such an
     // operand, ptxas 13.0 can set its registers between the two, so those take plain stores.
     template <bool MayBeConstant = false, int N>
-    NGPNET_FN void keep(int offset, int part, const Operand<T, N>& x) const {
+    NGPNET_FN void store(int offset, int part, const Operand<T, N>& x) const {
       own_rows<N>(offset, part).template store<Engine::stores_matrices && !MayBeConstant>(x);
     }
 
@@ -140,7 +139,7 @@ template <class Config> struct Segment {
         kernel.encoder.run(from, MatrixColumns<T, in>{matrix});
         return {matrix.load()};
       } else {
-        return load_activations<in>(kernel.input, from, tangent_scale,
+        return load_activations<in>(kernel.input, from, this->tangent_scale,
                                     [&](RowScale fit) { return layers.tangent_scale(fit); });
       }
     }
@@ -153,88 +152,61 @@ template <class Config> struct Segment {
       if constexpr (reverses && Config::Input::keeps_signs) kernel.input.signs.prefetch(next);
     }
 
-    NGPNET_FN Floats<out> last_layer(const Operands<Layer<last>::in>& a) const {
-      Floats<out> z = layers.template forward<last>(a, tangent_scale);
-      if constexpr (parts == 2) z[1] = scaled(z[1], tangent_scale);
-      return z;
+    // What `Sweeps` asks for.
+    static constexpr bool keeps_in_shared = true;
+
+    template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) {
+      if constexpr (L == last) kernel.exit.put(rows, 0, z);
+      else if constexpr (Layer<L>::has_boundary) kernel.inner_boundaries[L].put(rows, 0, z);
     }
 
-    template <int L> NGPNET_FN void infer(const Operands<Layer<L>::in>& a) {
-      if constexpr (L == last) {
-        kernel.exit.put(rows, 0, last_layer(a));
-      } else {
-        const Floats<Layer<L>::out> z = layers.template forward<L>(a, tangent_scale);
-        if constexpr (Layer<L>::has_boundary) kernel.inner_boundaries[L].put(rows, 0, z);
-        infer<L + 1>(activated<T, Layer<L>::activation>(z, Layer<L>::activation_parameter));
+    template <Kept What, int L, int N> NGPNET_FN void keep(int part, const Operand<T, N>& x) const {
+      if constexpr (What == Kept::Slope) {
+        store(Layer<L>::slope_at, part, x);
+      } else if constexpr (Layer<L>::input_at >= 0 && !(L == 0 && Config::encodes)) {
+        if (part == 0 || Config::wants_dparams) store<L == 0>(Layer<L>::input_at, part, x);
       }
     }
 
-    // Goes forward from layer L to the end and back again. Returns the gradient by layer L's sums.
-    template <int L> NGPNET_FN Operands<Layer<L>::out> sweep(const Operands<Layer<L>::in>& a) {
-      using This = Layer<L>;
-      if constexpr (This::input_at >= 0 && !(L == 0 && Config::encodes)) {
-        for (int part = 0; part < (Config::wants_dparams ? parts : 1); ++part)
-          keep<L == 0>(This::input_at, part, a[part]);
-      }
-      if constexpr (L == last) {
-        return output_gradient(a);
-      } else {
-        const Floats<This::out> z = layers.template forward<L>(a, tangent_scale);
-        if constexpr (!is_piecewise_linear(This::activation)) {
-          Floats<This::out> slope;
-          assign(slope, [&](int j, int h, int e) {
-            return activation_slope<This::activation>(element(z, j, h, e), This::activation_parameter);
-          });
-          for (int part = 0; part < parts; ++part) keep(This::slope_at, part, to_operand<T>(slope[part]));
-        }
-        Operands<This::out> d;
-        reverse<L + 1>(sweep<L + 1>(activated<T, This::activation>(z, This::activation_parameter)),
-                       [&](const Floats<This::out>& p) { d = through_activation<L>(p); });
-        return d;
-      }
+    template <Kept What, int L, int N> NGPNET_FN Operand<T, N> recall(int part, const Operand<T, N>&) const {
+      return own_rows<N>(What == Kept::Slope ? Layer<L>::slope_at : Layer<L>::input_at, part).load();
     }
 
-    // The gradient by the last layer's sums. It also settles the scales for the way back: d' must
-    // have room for its own values, and for the products of d and the forward tangents.
     NGPNET_FN Operands<out> output_gradient(const Operands<Layer<last>::in>& a) {
       Operands<out> d;
-      const auto settle = [&](int part, RowScale fit) {
-        return gradient_scale[part] = part == 0 ? fit : covering(fit, gradient_scale[0] + tangent_scale);
-      };
       if constexpr (Exit::is_head) {
         Floats<out> z = {};
-        if constexpr (Exit::needs_values) z = last_layer(a);
+        if constexpr (Exit::needs_values) z = this->template sums<last>(a);
         if constexpr (!Config::fetches_ahead) fetched = kernel.exit.template fetch<out>(rows, 0);
         z = kernel.exit.apply(rows, 0, z, fetched);
         for (int part = 0; part < parts; ++part)
-          d[part] = to_operand<T>(scaled(z[part], -settle(part, fitting_scale<T>(z[part]))));
+          d[part] = to_operand<T>(scaled(z[part], -this->choose_scale(part, fitting_scale<T>(z[part]))));
       } else {
         for (int part = 0; part < parts; ++part) {
           const auto stored = kernel.exit.gradients[part].template fetch<out>(rows, 0, Readers::One);
-          d[part] = stored.under(settle(part, stored.scale()));
+          d[part] = stored.under(this->choose_scale(part, stored.scale()));
         }
       }
       if constexpr (Config::wants_dparams) {
-        running.cover(team.template greatest_exponent<T>(gradient_scale[parts - 1], exchange() + 32), gradients);
+        running.cover(team.template greatest_exponent<T>(this->gradient_scale[parts - 1], exchange() + 32), gradients);
       } else {
         sync_warp();
       }
       return d;
     }
 
-    // Takes the gradient by layer L's sums, adds to the weight gradient, and passes on the gradient by its input.
-    template <int L, class Next> NGPNET_FN void reverse(const Operands<Layer<L>::out>& d, const Next& next) {
+    // The product for the input's gradient is in flight while the team meets for the weights'.
+    template <int L, class Next>
+    NGPNET_FN void through_layer(const Operands<Layer<L>::out>& d, const Operands<Layer<L>::in>&, const Next& next) {
       using This = Layer<L>;
       constexpr bool goes_on = L > 0 || Config::wants_input_gradient;
       Floats<This::in> p;
-      if constexpr (goes_on) layers.template start_reverse<L>(p, d, gradient_scale[0] - gradient_scale[parts - 1]);
+      if constexpr (goes_on) this->template start_reverse<L>(p, d);
 
       if constexpr (Config::wants_dparams) {
-        // Part k of d meets the other part of the input: d^T a, or d^T a' + d'^T a.
         for (int part = 0; part < parts; ++part) {
-          const RowScale product = part == parts - 1 ? gradient_scale[part] : gradient_scale[0] + tangent_scale;
-          keep<L == last && Exit::is_head>(This::gradient_at, part,
-                                           scaled(d[part], product - both_rows(running.value)));
+          const RowScale to_running = this->product_scale(part) - both_rows(running.value);
+          store<(L == last && Exit::is_head)>(This::gradient_at, part, scaled(d[part], to_running));
         }
         Engine::publish();
         team.sync();
@@ -250,25 +222,6 @@ template <class Config> struct Segment {
         next(p);
       }
       if constexpr (Config::wants_dparams) gradients.template of<L>().wait();
-    }
-
-    template <int L> NGPNET_FN Operands<Layer<L>::out> through_activation(Floats<Layer<L>::out> p) const {
-      constexpr int N = Layer<L>::out;
-      constexpr Activation activation = Layer<L>::activation;
-      Operands<N> d;
-      if constexpr (activation == Activation::None) {
-        for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(p[part]);
-      } else if constexpr (is_piecewise_linear(activation)) {
-        const Operand<T, N> output = own_rows<N>(Layer<L + 1>::input_at, 0).load();
-        for (int part = 0; part < parts; ++part) d[part] = operand_times_slope<activation>(p[part], output);
-      } else {
-        Floats<N> slope;
-        for (int part = 0; part < parts; ++part) slope[part] = to_sums(own_rows<N>(Layer<L>::slope_at, part).load());
-        if constexpr (parts == 2) slope[1] = scaled(slope[1], gradient_scale[0] + tangent_scale - gradient_scale[1]);
-        assign(p, [&](int j, int h, int e) { return element(slope, j, h, e) * element(p, j, h, e); });
-        for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(p[part]);
-      }
-      return d;
     }
 
     // All teams hold the same elements in the same threads, so the others hand theirs to the first.
