@@ -6,7 +6,6 @@ import zlib
 from functools import cache
 
 from ngpnet.jit.headers import inline_headers
-from ngpnet.layout.parts import Reduction
 from ngpnet.plan.builder import Builder, Job
 from ngpnet.plan.encoding import describe_encoding
 from ngpnet.plan.layers import describe_layer, padded
@@ -54,8 +53,7 @@ class DeviceFunctions:
         self._columns_at = WARP_ROWS * (8 + 12 * layout.n_input_dims + 8 * layout.n_output_dims)
         columns = round_up(2 * layout.encoding.n_columns * (WARP_ROWS + 1) * 4, 16)
         matrices = [2 * WARP_ROWS * (16 + padded(layer)[0]) * item for layer in layout.layers]
-        multiplies = any(isinstance(s, Reduction) and s.product for s in layout.encoding.steps)
-        self._reverse_at = self._columns_at + (columns if multiplies else 0)
+        self._reverse_at = self._columns_at + (columns if layout.encoding.has_products else 0)
         self._warp_bytes = self._reverse_at + max([columns, *matrices])
         self._check_size()
 

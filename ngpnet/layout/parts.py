@@ -87,6 +87,15 @@ class Encoding:
     def grids(self) -> tuple[Grid, ...]:
         return tuple(step for step in self.steps if isinstance(step, Grid))
 
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Reduction))
+
+    @property
+    def has_products(self) -> bool:
+        """Only a product's gradient depends on the encoding's values."""
+        return any(step.product for step in self.reductions)
+
 
 @dataclass(frozen=True)
 class Layer:

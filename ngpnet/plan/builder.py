@@ -12,6 +12,31 @@ from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 ALIGNMENT = 256
+SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
+
+Arguments = dict[str, Argument]
+
+BATCH: Arguments = {
+    "batch.rows": Argument(Binding.ROWS),
+    "batch.first_row": Argument(Binding.FIRST_ROW),
+    "batch.limit": Argument(Binding.ROW_LIMIT),
+}
+
+# The output that `Upstream::One` picks, until `Builder.repeat_for_each_output` replaces it.
+OUTPUT = Argument(Binding.ZERO)
+
+
+def constant(value: int) -> Argument:
+    return Argument(Binding.ZERO, value)
+
+
+def prefixed(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:
+    return {f"{prefix}.{member}": argument for member, argument in arguments.items()}
+
+
+def rows_of(binding: Binding, width: int, dtype: str = "float32") -> Argument:
+    """The chunk's part of one of the caller's `[n, width]` arrays."""
+    return Argument(binding, per_row=width * TYPE_BYTES[dtype])
 
 
 class _Growing(Argument):
@@ -20,6 +45,8 @@ class _Growing(Argument):
 
 @dataclass
 class Scratch:
+    """First what has a fixed size, then what grows with the rows."""
+
     _fixed: int = 0
     _slack: int = 0
     per_tile: int = 0
@@ -44,7 +71,7 @@ class Scratch:
         return argument
 
     def array(self, dtype: str, width: int, *, scaled: bool = False) -> Argument:
-        return self.per_group(array_tile_bytes(dtype, width, scaled=scaled))
+        return self.per_group(tile_bytes(dtype, width, scaled=scaled))
 
     def settled(self, argument: Argument) -> Argument:
         if not isinstance(argument, _Growing):
@@ -52,7 +79,7 @@ class Scratch:
         return Argument(Binding.SCRATCH, self._fixed + argument.offset, argument.per_tile)
 
 
-def array_tile_bytes(dtype: str, width: int, *, scaled: bool = False) -> int:
+def tile_bytes(dtype: str, width: int, *, scaled: bool = False) -> int:
     """The size of one tile of the kernels' `TiledArray` or `ScaledArray`."""
     exponents = divide_up(width, 64) if scaled and dtype == "float16" else 0
     return (divide_up(width * TYPE_BYTES[dtype], 4) + exponents) * 4 * TILE_ROWS
@@ -60,11 +87,11 @@ def array_tile_bytes(dtype: str, width: int, *, scaled: bool = False) -> int:
 
 @dataclass(frozen=True)
 class Sink:
+    """Where finished gradients go; see kernels/sinks.cuh."""
+
     type_name: str
     arguments: Mapping[str, Argument]
-    found_inf: Argument | None = (
-        None  # a word to set, ahead of the sink, if a gradient is not finite
-    )
+    found_inf: Argument | None = None  # a word to set beforehand if a gradient is not finite
 
 
 def gradient_sink() -> Sink:
@@ -87,39 +114,11 @@ def optimizer_sink(root: str, optimizer: Mapping[str, Argument], found_inf: Argu
 
 
 def can_feed_optimizer(layout: Layout) -> bool:
-    """It takes aligned groups of four, and relies on the network's kernels for its found_inf."""
+    """It takes aligned groups of four, and relies on the network's kernels to set `found_inf`."""
     offsets = [level.offset for grid in layout.encoding.grids for level in grid.levels]
     for layer in layout.layers:
         offsets += [layer.weight_offset, layer.bias_offset or 0]
     return bool(layout.layers) and all(offset % 4 == 0 for offset in [*offsets, layout.n_params])
-
-
-SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
-
-Arguments = dict[str, Argument]
-
-BATCH: Arguments = {
-    "batch.rows": Argument(Binding.ROWS),
-    "batch.first_row": Argument(Binding.FIRST_ROW),
-    "batch.limit": Argument(Binding.ROW_LIMIT),
-}
-
-
-# Stands for the output that `Upstream::One` picks, until `Builder.repeat_for_each_output` replaces it.
-OUTPUT = Argument(Binding.ZERO)
-
-
-def constant(value: int) -> Argument:
-    return Argument(Binding.ZERO, value)
-
-
-def prefixed(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:
-    return {f"{prefix}.{member}": argument for member, argument in arguments.items()}
-
-
-def rows_of(binding: Binding, width: int, dtype: str = "float32") -> Argument:
-    """The chunk's part of one of the caller's `[n, width]` arrays."""
-    return Argument(binding, per_row=width * TYPE_BYTES[dtype])
 
 
 @dataclass(frozen=True)
@@ -206,9 +205,7 @@ class Builder:
 
     def keep_in_scratch(self, widths: Mapping[Binding, int]) -> None:
         """Makes private float32 arrays of these bindings, for all the launches so far."""
-        places = {
-            binding: self.scratch.array("float32", width) for binding, width in widths.items()
-        }
+        places = {key: self.scratch.array("float32", width) for key, width in widths.items()}
         self.launches[:] = [
             _with_arguments(launch, lambda argument: places.get(argument.binding, argument))
             for launch in self.launches

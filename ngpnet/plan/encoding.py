@@ -1,23 +1,33 @@
-"""Describes an encoding to the kernels, as C++ structs."""
+"""Describes an encoding to the kernels, and plans those of kernels/encoding."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ngpnet.layout.parts import Encoding, Fill, Formula, Grid, Layout, Level, Reduction, Step
-from ngpnet.plan.builder import (
-    BATCH,
-    OUTPUT,
-    Arguments,
-    Builder,
-    array_tile_bytes,
-    prefixed,
-    rows_of,
-)
+from ngpnet.layout.parts import Encoding, Fill, Formula, Grid, Layout, Level, Step
+from ngpnet.plan.builder import BATCH, OUTPUT, Arguments, Builder, prefixed, rows_of, tile_bytes
 from ngpnet.plan.layers import Endpoint
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks
 from ngpnet.plan.request import FieldSpec
 from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES, Constant, braced, make_launch, struct, table
 from ngpnet.rounding import divide_up, round_up
+
+GATHER_THREADS = 256
+LEVELS_PER_BLOCK = 4
+STAGED_THREADS = 1024
+STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
+MOST_STAGED_PIECES = 2  # of an entry's features; each piece works out the same corners
+INLINE_CORNERS = 256  # the most reads per row that are compiled into a segment
+
+ROW_THREADS = 128
+MOST_RESIDENT = 12
+ROWS_PER_BLOCK = ROW_THREADS // 2
+MOST_INPUTS_IN_REGISTERS = 16
+SLOPES_RESIDENT = 4  # leaves a thread the registers to hold its row's slopes
+
+TABLES: Arguments = {
+    "tables.params": Argument(Binding.PARAMS),
+    "tables.ddparams": Argument(Binding.DDPARAMS),
+}
 
 
 def feature_columns(encoding: Encoding) -> list[int]:
@@ -121,23 +131,10 @@ def _level_row(level: Level) -> str:
     return braced(float(level.scale), level.size, inverse, level.offset, level.hashed, strides)
 
 
-GATHER_THREADS = 256
-LEVELS_PER_BLOCK = 4
-STAGED_THREADS = 1024
-STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
-MOST_STAGED_PIECES = 2  # of an entry's features; each piece works out the same corners
-INLINE_CORNERS = 256  # the most reads per row that are compiled into a segment
-
-TABLES: Arguments = {
-    "tables.params": Argument(Binding.PARAMS),
-    "tables.ddparams": Argument(Binding.DDPARAMS),
-}
-
-
 def saved_bytes_per_tile(spec: FieldSpec) -> int:
     """`saved` holds the grids' features. bfloat16 has room for the float32 of older cards."""
     dtype = "float16" if spec.precision == "float16" else "float32"
-    return array_tile_bytes(dtype, feature_columns(spec.layout.encoding)[-1])
+    return tile_bytes(dtype, feature_columns(spec.layout.encoding)[-1])
 
 
 def prefers_inline_gather(builder: Builder) -> bool:
@@ -151,10 +148,8 @@ def prefers_inline_gather(builder: Builder) -> bool:
         return False
     if builder.is_small:
         return True
-    n_table_params = builder.layout.n_params - builder.layout.n_network_params
-    fits_cache = (
-        n_table_params * TYPE_BYTES[builder.spec.param_dtype] <= builder.limits.l2_bytes / 2
-    )
+    n_params = builder.layout.n_params - builder.layout.n_network_params
+    fits_cache = n_params * TYPE_BYTES[builder.spec.param_dtype] <= builder.limits.l2_bytes / 2
     return fits_cache and not job.reverses and not all(_is_staged(builder, g) for g in grids)
 
 
@@ -170,16 +165,14 @@ def plan_features(builder: Builder, *, slopes: bool) -> Arguments:
         if job.saved and values_suffice:
             per_row = saved_bytes_per_tile(builder.spec) // TILE_ROWS
             gathered[f"gathered.{member}.values.data"] = Argument(Binding.SAVED, per_row=per_row)
-            scratch.saved_per_tile += array_tile_bytes(builder.precision, width)
+            scratch.saved_per_tile += tile_bytes(builder.precision, width)
         else:
             gathered[f"gathered.{member}.values.data"] = scratch.array(builder.precision, width)
         if job.parts == 2:
             gathered[f"gathered.{member}.tangents.data"] = scratch.array("float32", width)
     if not (job.saved and values_suffice and job.reverses):
         for grid in encoding.grids:
-            _gather_grid(
-                builder, grid, gathered, slopes, values_suffice and _is_staged(builder, grid)
-            )
+            _gather(builder, grid, gathered, slopes, values_suffice and _is_staged(builder, grid))
     return gathered
 
 
@@ -192,20 +185,15 @@ def _is_staged(builder: Builder, grid: Grid) -> bool:
     return not builder.is_small and pieces <= min(grid.n_features, MOST_STAGED_PIECES)
 
 
-def _gather_grid(
-    builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool
-) -> None:
-    n_levels = len(grid.levels)
+def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool) -> None:
+    n_levels, threads = len(grid.levels), STAGED_THREADS if staged else GATHER_THREADS
     pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
     if staged:
         owners = n_levels * pieces
         shares = max(builder.limits.multiprocessors // owners, 1)
         blocks = Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners)
     else:
-        blocks = Blocks(
-            per_group=divide_up(n_levels, LEVELS_PER_BLOCK), group_rows=GATHER_THREADS // 2
-        )
-    threads = STAGED_THREADS if staged else GATHER_THREADS
+        blocks = Blocks(per_group=divide_up(n_levels, LEVELS_PER_BLOCK), group_rows=threads // 2)
     config = struct(
         "Config",
         {"Encoding": "EncodingConfig", "Grid": step_name(builder.layout.encoding, grid)},
@@ -228,22 +216,6 @@ def _gather_grid(
     )
 
 
-ROW_THREADS = 128
-MOST_RESIDENT = 12
-ROWS_PER_BLOCK = ROW_THREADS // 2
-MOST_INPUTS_IN_REGISTERS = 16
-SLOPES_RESIDENT = 4  # leaves a thread the registers to hold its row's slopes
-
-
-def has_reductions(encoding: Encoding) -> bool:
-    return any(isinstance(step, Reduction) for step in encoding.steps)
-
-
-def has_products(encoding: Encoding) -> bool:
-    """Only a product's gradient depends on the encoding's values."""
-    return any(isinstance(step, Reduction) and step.product for step in encoding.steps)
-
-
 def has_only_grids(layout: Layout) -> bool:
     """Whether one thread can make a row's input gradient from the gathered slopes alone."""
     encoding = layout.encoding
@@ -252,11 +224,9 @@ def has_only_grids(layout: Layout) -> bool:
     return bool(encoding.grids) and only_grids and is_narrow
 
 
-def plan_assemble(
-    builder: Builder, gathered: Arguments, exit_end: Endpoint, evaluates: bool
-) -> None:
+def plan_assemble(builder: Builder, gathered: Arguments, end: Endpoint, evaluates: bool) -> None:
     """Without `evaluates`, it only takes `dy` through the head."""
-    _run_steps(builder, "Assemble", gathered, evaluates, {}, {}, exit_end)
+    _run_steps(builder, "Assemble", gathered, evaluates, {}, end)
 
 
 def plan_pullback(
@@ -269,9 +239,8 @@ def plan_pullback(
     if jacobian:
         arguments["output"] = OUTPUT
     if has_only_grids(layout):
-        plan_thread_per_row(
-            builder, "encoding/slopes", "GridPullback", gathered | arguments, dx_width=dx_width
-        )
+        arguments = gathered | arguments
+        plan_by_row(builder, "encoding/slopes", "GridPullback", arguments, dx_width=dx_width)
         return
     read = sorted(
         i
@@ -284,13 +253,14 @@ def plan_pullback(
         "dx_width": dx_width,
         "inputs_are_partitioned": read == list(range(layout.n_input_dims)),
     }
-    _run_steps(builder, "Pullback", gathered, has_products(layout.encoding), constants, arguments)
+    evaluates = layout.encoding.has_products
+    _run_steps(builder, "Pullback", gathered, evaluates, arguments, None, **constants)
 
 
-def plan_thread_per_row(
+def plan_by_row(
     builder: Builder, header: str, template: str, arguments: Arguments, **constants: Constant
 ) -> None:
-    """A kernel on the grids' slopes, whose blocks take `ROW_THREADS` rows each."""
+    """A kernel on the grids' slopes, with a thread for each row."""
     encoding = describe_encoding(builder, builder.layout.encoding.grids)
     config = struct("Config", {"Encoding": "EncodingConfig"}, threads=ROW_THREADS, **constants)
     builder.launches.append(
@@ -317,9 +287,9 @@ def _run_steps(
     template: str,
     gathered: Arguments,
     evaluates: bool,
-    constants: dict[str, Constant],
     arguments: Arguments,
-    exit_end: Endpoint | None = None,
+    end: Endpoint | None = None,
+    **constants: Constant,
 ) -> None:
     encoding, limits = builder.layout.encoding, builder.limits
     block_floats = ROW_THREADS // 32 * builder.job.parts * encoding.n_columns * 17 * evaluates
@@ -333,20 +303,16 @@ def _run_steps(
         arguments["spill"] = builder.scratch.floats(blocks.most * block_floats)
     definitions = [describe_encoding(builder, encoding.steps)]
     types = {"Encoding": "EncodingConfig"}
-    if exit_end:
-        definitions.append(exit_end.define("Exit"))
+    if end:
+        definitions.append(end.define("Exit"))
         types["Exit"] = "ExitEndpoint"
-        arguments |= exit_end.bind(builder, "exit", blocks, ROW_THREADS)
-    definitions.append(
-        struct(
-            "Config", types, threads=ROW_THREADS, spills=spills, evaluates=evaluates, **constants
-        )
-    )
+        arguments |= end.bind(builder, "exit", blocks, ROW_THREADS)
+    constants = {"threads": ROW_THREADS, "spills": spills, "evaluates": evaluates, **constants}
     builder.launches.append(
         make_launch(
             "encoding/assemble",
             template,
-            "\n".join(definitions),
+            "\n".join([*definitions, struct("Config", types, **constants)]),
             arguments,
             threads=ROW_THREADS,
             blocks=blocks,

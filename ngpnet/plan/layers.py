@@ -1,28 +1,22 @@
-"""The two ends of a run of layers: a `Boundary` in scratch, or the field's `Head`."""
+"""What the kernels of kernels/network are told: their layers, and what lies at either end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ngpnet.layout.parts import Layer
-from ngpnet.plan.builder import (
-    BATCH,
-    OUTPUT,
-    Arguments,
-    Builder,
-    Partials,
-    constant,
-    prefixed,
-    rows_of,
-)
+from ngpnet.plan.builder import BATCH, OUTPUT, Arguments, Builder, Partials, prefixed, rows_of
 from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.source import TYPE_NAMES, Constant, struct
 from ngpnet.rounding import divide_up, round_up
 
 PIECEWISE_LINEAR = ("None", "ReLU", "LeakyReLU")
+PARTIALS_LIMIT = 2**28  # bytes
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A `Boundary` in scratch, or the field's `Head`."""
+
     template: str
     types: dict[str, str]
     constants: dict[str, Constant]
@@ -44,6 +38,9 @@ class Endpoint:
         return prefixed(member, arguments)
 
 
+Ends = tuple[Endpoint, Endpoint]  # of a run of layers: its input, and its exit
+
+
 def activation_constants(layer: Layer | None) -> dict[str, Constant]:
     return {
         "activation": f"Activation::{layer.activation if layer else 'None'}",
@@ -60,9 +57,8 @@ def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -
             arguments[f"inputs[{part}].data"] = builder.scratch.array("float32", width)
     elif job.reverses:
         arguments["signs.data"] = builder.scratch.array("float32", 2 * divide_up(width, 64))
-    constants = activation_constants(layer) | {"is_hidden": True}
-    types = {"TangentType": builder.type_name, "GradientType": builder.type_name}
-    return _boundary(builder, types, constants, (width, width), arguments, gradients)
+    arguments |= _gradient_arguments(gradients)
+    return _boundary(builder, layer, width, builder.type_name, arguments)
 
 
 def encoding_gradients(builder: Builder) -> list[Argument]:
@@ -87,13 +83,11 @@ def encoding_boundary(
             arguments["tangents.array.data"] = features["gathered.features.tangents.data"]
     elif holds_values:
         arguments = _activations(builder, width)
-    constants = activation_constants(None) | {"is_hidden": False}
-    types = {"TangentType": tangent_type, "GradientType": "float"}
-    return _boundary(builder, types, constants, (width, encoding.n_columns), arguments, gradients)
+    return _boundary(builder, None, width, tangent_type, arguments | _gradient_arguments(gradients))
 
 
 def head(builder: Builder, gradients: list[Argument]) -> Endpoint:
-    """`gradients` receive the upstream, unless the kernel that holds the head goes on with it."""
+    """`gradients` receive the last sums' gradient, unless the head's kernel goes on with it."""
     job, layout, dtype = builder.job, builder.layout, builder.spec.output_dtype
     n_outputs = layout.n_output_dims
     arguments = _gradient_arguments(gradients)
@@ -156,35 +150,26 @@ def _gradient_arguments(gradients: list[Argument]) -> Arguments:
 
 
 def _boundary(
-    builder: Builder,
-    types: dict[str, str],
-    constants: dict[str, Constant],
-    widths: tuple[int, int],
-    arguments: Arguments,
-    gradients: list[Argument],
+    builder: Builder, layer: Layer | None, width: int, tangent_type: str, arguments: Arguments
 ) -> Endpoint:
-    return Endpoint(
-        "Boundary",
-        types | {"Type": builder.type_name},
-        constants
-        | {
-            "parts": builder.job.parts,
-            "reverses": builder.job.reverses,
-            "width": widths[0],
-            "gradient_width": widths[1],
-        },
-        arguments | _gradient_arguments(gradients),
-    )
-
-
-PARTIALS_LIMIT = 2**28  # bytes
+    """Follows `layer`, or the encoding, whose gradient is float and covers all its columns."""
+    own = builder.type_name
+    types = {"TangentType": tangent_type, "GradientType": own if layer else "float", "Type": own}
+    constants = activation_constants(layer) | {
+        "is_hidden": layer is not None,
+        "parts": builder.job.parts,
+        "reverses": builder.job.reverses,
+        "width": width,
+        "gradient_width": width if layer else builder.layout.encoding.n_columns,
+    }
+    return Endpoint("Boundary", types, constants, arguments)
 
 
 def layer_arguments(builder: Builder) -> Arguments:
     """For the next launch. Odd ones take the rows backwards; see `WarpTeam::rows_at`."""
     arguments = BATCH | {"params": Argument(Binding.PARAMS), "ddparams": Argument(Binding.DDPARAMS)}
     earlier = next(builder.layer_launches)
-    return arguments | ({"backwards": constant(earlier % 2)} if earlier else {})
+    return arguments | ({"backwards": Argument(Binding.ZERO, earlier % 2)} if earlier else {})
 
 
 def padded(layer: Layer) -> tuple[int, int]:

@@ -1,19 +1,9 @@
 """Cuts a network into groups, each a segment or one wide layer, and plans both sweeps over them."""
 
-from dataclasses import dataclass
-
-from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Builder
 from ngpnet.plan.layers import Endpoint, head, hidden_boundary, layer_gradients
-from ngpnet.plan.segments import InlineEncoding, Mode, SegmentShape, fit_segment, plan_segment
+from ngpnet.plan.segments import InlineEncoding, LayerGroup, Mode, fit_segment, plan_segment
 from ngpnet.plan.wide_layers import plan_gradients, plan_sums
-
-
-@dataclass(frozen=True)
-class LayerGroup:
-    layers: tuple[Layer, ...]
-    mode: Mode
-    shape: SegmentShape | None  # None for a wide layer
 
 
 def group_layers(builder: Builder, *, may_encode: bool) -> list[LayerGroup]:
@@ -41,35 +31,27 @@ def group_layers(builder: Builder, *, may_encode: bool) -> list[LayerGroup]:
 
 
 def plan_network(
-    builder: Builder, groups: list[LayerGroup], source: Endpoint, encoding: InlineEncoding | None
+    builder: Builder, groups: list[LayerGroup], source: Endpoint, inline: InlineEncoding | None
 ) -> None:
     reverses, last = builder.job.reverses, groups[-1]
     # A segment goes from its head straight into the reverse sweep. A wide layer cannot.
     head_gradients = [] if last.shape else layer_gradients(builder, last.layers[-1])
     # Hidden layers have one width, and a group needs only the gradients on its two sides.
     hidden = [group.layers[-1] for group in groups[:-1]]
-    alternating = [layer_gradients(builder, layer) for layer in hidden[:2]]
-    boundaries = [
-        hidden_boundary(builder, layer, alternating[i % 2]) for i, layer in enumerate(hidden)
-    ]
-    endpoints = [source, *boundaries, head(builder, head_gradients)]
-    _forward(builder, groups[:-1] if reverses and last.shape else groups, endpoints, encoding)
+    gradients = [layer_gradients(builder, layer) for layer in hidden[:2]]
+    between = [hidden_boundary(builder, layer, gradients[i % 2]) for i, layer in enumerate(hidden)]
+    ends = [source, *between, head(builder, head_gradients)]
+    _forward(builder, groups[:-1] if reverses and last.shape else groups, ends, inline)
 
     for i, group in reversed(list(enumerate(groups))) if reverses else ():
-        ends = endpoints[i], endpoints[i + 1]
-        mode = group.mode
         if group.shape:
-            inline = encoding if mode.encodes else None
-            plan_segment(builder, group.layers, mode, group.shape, ends, inline, {})
+            plan_segment(builder, group, (ends[i], ends[i + 1]), inline, {})
         else:
-            plan_gradients(builder, group.layers[0], ends, mode)
+            plan_gradients(builder, group.layers[0], (ends[i], ends[i + 1]), group.mode)
 
 
 def _forward(
-    builder: Builder,
-    groups: list[LayerGroup],
-    endpoints: list[Endpoint],
-    encoding: InlineEncoding | None,
+    builder: Builder, groups: list[LayerGroup], ends: list[Endpoint], inline: InlineEncoding | None
 ) -> None:
     """With no weight gradients to hold, one segment may cover several groups of a reverse sweep."""
     first = 0
@@ -77,24 +59,16 @@ def _forward(
         mode = Mode(encodes=groups[first].mode.encodes)
         layers, end = groups[first].layers, first + 1
         shape = fit_segment(builder, layers, mode)
-        inner_boundaries: dict[int, Endpoint] = {}
+        inner: dict[int, Endpoint] = {}
         while shape and end < len(groups) and builder.job.reverses and builder.job.parts == 1:
             if not (longer := fit_segment(builder, layers + groups[end].layers, mode)):
                 break
-            inner_boundaries[len(layers) - 1] = endpoints[end]
+            inner[len(layers) - 1] = ends[end]
             layers, shape, end = layers + groups[end].layers, longer, end + 1
 
-        ends = endpoints[first], endpoints[end]
+        outer = ends[first], ends[end]
         if shape:
-            plan_segment(
-                builder,
-                layers,
-                mode,
-                shape,
-                ends,
-                encoding if mode.encodes else None,
-                inner_boundaries,
-            )
+            plan_segment(builder, LayerGroup(layers, mode, shape), outer, inline, inner)
         else:
-            plan_sums(builder, layers[0], ends)
+            plan_sums(builder, layers[0], outer)
         first = end

@@ -1,4 +1,7 @@
-"""Puts the kernels of a pass in order: features, encoding, network, and back."""
+"""Puts the kernels of a pass in order: features, encoding, network, and back.
+
+The Jacobian, and losses on it, gather once and then sweep the network once for each output.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,13 +25,11 @@ from ngpnet.plan.encoding import (
     feature_columns,
     gradient_arguments,
     has_only_grids,
-    has_products,
-    has_reductions,
     input_arguments,
     plan_assemble,
+    plan_by_row,
     plan_features,
     plan_pullback,
-    plan_thread_per_row,
     prefers_inline_gather,
 )
 from ngpnet.plan.joins import plan_join
@@ -42,6 +43,10 @@ from ngpnet.plan.table_gradients import plan_table_gradient
 
 # Up to this many tiles for each multiprocessor, launches cost more than the work in them.
 SMALL_TILES = 2
+TERM_NAMES = ("value", "gradient", "eikonal")
+SUM_THREADS = 1024
+
+_FIRST_ORDER = Job(result=Binding.Y, upstream="One", dx=True)
 
 
 def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
@@ -55,7 +60,7 @@ def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
         dparams=request.dparams,
         saved=request.saved,
     )
-    return plan_job(spec, limits, job, plan_whole_pass)
+    return _plan_job(spec, limits, job, _plan_whole_pass)
 
 
 def plan_gradient(
@@ -68,10 +73,10 @@ def plan_gradient(
 ) -> Plan:
     """The mean loss against TARGET, into LOSS, and its gradient, by default into DPARAMS."""
     job = Job(upstream="Loss", loss=loss, weighs=weighs, dparams=True, sink=sink or gradient_sink())
-    return plan_job(spec, limits, job, plan_whole_pass)
+    return _plan_job(spec, limits, job, _plan_whole_pass)
 
 
-def plan_job(
+def _plan_job(
     spec: FieldSpec, limits: DeviceLimits, job: Job, fill: Callable[[Builder], None]
 ) -> Plan:
     """Has `fill` plan the launches of each batch regime."""
@@ -87,14 +92,14 @@ def plan_job(
     return Plan(large, small, SMALL_TILES * TILE_ROWS * limits.multiprocessors)
 
 
-def plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None:
-    """`gathered` is as for `plan_sweeps`."""
+def _plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None:
+    """`gathered` is as for `_plan_sweeps`."""
     job, encoding = builder.job, builder.layout.encoding
     scatters = job.dparams and bool(encoding.grids)
     gradients = encoding_gradients(builder) if job.dx or scatters else []
-    gathered = plan_sweeps(builder, gradients, gathered)
+    gathered = _plan_sweeps(builder, gradients, gathered)
 
-    if job.dx or (scatters and has_reductions(encoding)):
+    if job.dx or (scatters and encoding.reductions):
         plan_pullback(builder, gathered, gradients)
     if job.dparams:
         for grid in encoding.grids:
@@ -102,7 +107,7 @@ def plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None
         plan_join(builder)
 
 
-def plan_sweeps(
+def _plan_sweeps(
     builder: Builder, gradients: list[Argument], gathered: Arguments | None = None
 ) -> Arguments:
     """From the input to the head, and back to the encoding's `gradients`.
@@ -116,7 +121,7 @@ def plan_sweeps(
 def _without_network(builder: Builder, gradients: list[Argument], gathered: Arguments) -> Arguments:
     job, encoding = builder.job, builder.layout.encoding
     evaluates = job.result is not None or job.upstream == "Loss"
-    if encoding.grids and not gathered and (evaluates or job.dx or has_products(encoding)):
+    if encoding.grids and not gathered and (evaluates or job.dx or encoding.has_products):
         gathered = plan_features(builder, slopes=job.dx)
     plan_assemble(builder, gathered, head(builder, gradients), evaluates)
     return gathered
@@ -124,7 +129,7 @@ def _without_network(builder: Builder, gradients: list[Argument], gathered: Argu
 
 def _with_network(builder: Builder, gradients: list[Argument], gathered: Arguments) -> Arguments:
     job, encoding = builder.job, builder.layout.encoding
-    can_inline = job.parts == 1 and not has_reductions(encoding)
+    can_inline = job.parts == 1 and not encoding.reductions
     gathers_inline = can_inline and not gathered and prefers_inline_gather(builder)
     may_encode = can_inline and (gathers_inline or not _is_lone_grid(encoding))
     groups = group_layers(builder, may_encode=may_encode)
@@ -159,23 +164,17 @@ def _is_lone_grid(encoding: Encoding) -> bool:
     return grid.column == 0 and grid.width % 2 == 0 and only_zeros
 
 
-TERM_NAMES = ("value", "gradient", "eikonal")
-SUM_THREADS = 1024
-
-_FIRST_ORDER = Job(result=Binding.Y, upstream="One", dx=True)
-
-
 def plan_jacobian(spec: FieldSpec, limits: DeviceLimits) -> Plan:
     """The values, into Y, and their derivatives by the input, into DX: `[n, outputs, inputs]`."""
 
     def fill(builder: Builder) -> None:
         gathered, gradients = _gather(builder), encoding_gradients(builder)
         first_launch = len(builder.launches)
-        plan_sweeps(builder, gradients, gathered)
+        _plan_sweeps(builder, gradients, gathered)
         plan_pullback(builder, gathered, gradients, jacobian=True)
         builder.repeat_for_each_output(first_launch)
 
-    return plan_job(spec, limits, _FIRST_ORDER, fill)
+    return _plan_job(spec, limits, _FIRST_ORDER, fill)
 
 
 def plan_objective_gradient(
@@ -196,20 +195,20 @@ def plan_objective_gradient(
     def fill(builder: Builder) -> None:
         gathered, gradients = _gather(builder), encoding_gradients(builder)
         first_launch = len(builder.launches)
-        plan_sweeps(builder, gradients, gathered)
+        _plan_sweeps(builder, gradients, gathered)
         if not has_only_grids(builder.layout):
             plan_pullback(builder, gathered, gradients)
         if gathered:
             tangents = builder.scratch.array("float32", feature_columns(spec.layout.encoding)[-1])
             gathered = gathered | {"gathered.features.tangents.data": tangents}
         _plan_terms(builder, loss, gathered | gradient_arguments(gradients))
-        plan_whole_pass(builder.doing(dual), gathered)
+        _plan_whole_pass(builder.doing(dual), gathered)
         builder.keep_in_scratch(
             {Binding.Y: n_outputs, Binding.DY: 1, Binding.DX: n_inputs, Binding.DDX: n_inputs}
         )
         builder.repeat_for_each_output(first_launch)
 
-    return plan_job(spec, limits, _FIRST_ORDER, fill)
+    return _plan_job(spec, limits, _FIRST_ORDER, fill)
 
 
 def _gather(builder: Builder) -> Arguments:
@@ -233,11 +232,9 @@ def _plan_terms(builder: Builder, loss: str, arrays: Arguments) -> None:
         "dx.data": rows_of(Binding.DX, n_inputs),
         "ddx.data": rows_of(Binding.DDX, n_inputs),
     }
-    shares = {
-        "output": OUTPUT,
-        "shares": builder.scratch.per_group(4 * len(TERM_NAMES), ROW_THREADS),
-    }
-    plan_thread_per_row(
+    sums = builder.scratch.per_group(4 * len(TERM_NAMES), ROW_THREADS)
+    shares = {"output": OUTPUT, "shares": sums}
+    plan_by_row(
         builder,
         "terms",
         "Terms",

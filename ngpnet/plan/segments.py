@@ -1,4 +1,4 @@
-"""Plans one launch of the segment kernel."""
+"""Fits a run of layers into one segment's registers and shared memory, and plans its launch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from ngpnet.plan.builder import Arguments, Builder, prefixed
 from ngpnet.plan.layers import (
     PIECEWISE_LINEAR,
     Endpoint,
+    Ends,
     describe_layer,
     layer_arguments,
     most_shares,
@@ -55,6 +56,19 @@ class SegmentShape:
     teams_at: int
     team_bytes: int
     shared_bytes: int
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    layers: tuple[Layer, ...]
+    mode: Mode
+    shape: SegmentShape | None  # None for a wide layer
+
+
+@dataclass(frozen=True)
+class InlineEncoding:
+    definitions: str
+    arguments: Arguments
 
 
 def splits_by_inputs(builder: Builder, layer: Layer) -> bool:
@@ -133,9 +147,8 @@ def _place(
 
         tells_slope = mode.reverses and i > 0 and layers[i - 1].activation in ("ReLU", "LeakyReLU")
         keeps_input = mode.wants_dparams or tells_slope or (mode.encodes and i == 0)
-        place["input_at"] = matrix(
-            keeps_input, n_in, builder.job.parts if mode.wants_dparams else 1
-        )
+        input_parts = builder.job.parts if mode.wants_dparams else 1
+        place["input_at"] = matrix(keeps_input, n_in, input_parts)
         keeps_slope = mode.reverses and layer.activation not in PIECEWISE_LINEAR
         place["slope_at"] = matrix(keeps_slope and layer is not layers[-1], n_out)
         places.append(place)
@@ -148,23 +161,17 @@ def _place(
     return places, block_bytes, team_bytes
 
 
-@dataclass(frozen=True)
-class InlineEncoding:
-    definitions: str
-    arguments: Arguments
-
-
 def plan_segment(
     builder: Builder,
-    layers: Sequence[Layer],
-    mode: Mode,
-    shape: SegmentShape,
-    endpoints: tuple[Endpoint, Endpoint],
-    encoding: InlineEncoding | None,
-    inner_boundaries: Mapping[int, Endpoint],
+    group: LayerGroup,
+    ends: Ends,
+    inline: InlineEncoding | None,
+    inner: Mapping[int, Endpoint],
 ) -> None:
-    """`inner_boundaries` are boundaries to fill on the way, by the index of the layer before each."""
-    source, exit_end = endpoints
+    """`inner` has boundaries to fill on the way, by the index of the layer before each."""
+    (source, exit_end), layers, mode, shape = ends, group.layers, group.mode, group.shape
+    assert shape
+    encoding = inline if mode.encodes else None
     threads = 32 * shape.team_warps * shape.teams
     most = builder.limits.multiprocessors
     most = min(most, most_shares(builder)) if mode.wants_dparams else most
@@ -177,10 +184,8 @@ def plan_segment(
     if encoding:
         definitions.append(encoding.definitions)
         arguments |= prefixed("encoder", encoding.arguments)
-    definitions += [
-        boundary.define("Inner") for boundary in list(inner_boundaries.values())[:1]
-    ]  # all have one type
-    for i, boundary in inner_boundaries.items():
+    definitions += [first.define("Inner") for first in list(inner.values())[:1]]  # all are alike
+    for i, boundary in inner.items():
         arguments |= prefixed(f"inner_boundaries[{i}]", boundary.arguments)
 
     partials_at = [0, *accumulate(map(partial_floats, layers))]
@@ -189,7 +194,7 @@ def plan_segment(
             f"Layer{i}",
             layer,
             by_inputs=splits_by_inputs(builder, layer),
-            has_boundary=i in inner_boundaries,
+            has_boundary=i in inner,
             partial_at=partials_at[i],
             **shape.places[i],
         )
@@ -202,7 +207,7 @@ def plan_segment(
         "Encoder": "ngpnet::Encoder<EncodingConfig>" if encoding else "Absent",
         "Input": "InputEndpoint",
         "Exit": "ExitEndpoint",
-        "InnerBoundary": "InnerEndpoint" if inner_boundaries else "Absent",
+        "InnerBoundary": "InnerEndpoint" if inner else "Absent",
     }
     has_narrow_head = exit_end.template == "Head" and padded(layers[-1])[1] == 16
     config = struct(

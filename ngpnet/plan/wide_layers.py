@@ -3,7 +3,7 @@
 from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Arguments, Builder, prefixed
 from ngpnet.plan.layers import (
-    Endpoint,
+    Ends,
     describe_layer,
     layer_arguments,
     most_shares,
@@ -23,23 +23,21 @@ MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 WEIGHT_GRADIENT_SHARE = 0.455  # of the multiprocessors, so that both products keep the same pace
 
 
-def plan_sums(builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint]) -> None:
-    _product(builder, layer, endpoints, reverses=False)
+def plan_sums(builder: Builder, layer: Layer, ends: Ends) -> None:
+    _product(builder, layer, ends, reverses=False)
 
 
-def plan_gradients(
-    builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint], mode: Mode
-) -> None:
+def plan_gradients(builder: Builder, layer: Layer, ends: Ends, mode: Mode) -> None:
     everything = builder.limits.multiprocessors
     if mode.wants_dparams and mode.wants_input_gradient and _shares_card(builder, layer):
         share = round(WEIGHT_GRADIENT_SHARE * everything)
-        _weight_gradient(builder, layer, endpoints, share)
-        _product(builder, layer, endpoints, reverses=True, taken=share)
+        _weight_gradient(builder, layer, ends, share)
+        _product(builder, layer, ends, reverses=True, taken=share)
         return
     if mode.wants_dparams:
-        _weight_gradient(builder, layer, endpoints, everything)
+        _weight_gradient(builder, layer, ends, everything)
     if mode.wants_input_gradient:
-        _product(builder, layer, endpoints, reverses=True)
+        _product(builder, layer, ends, reverses=True)
 
 
 def _shares_card(builder: Builder, layer: Layer) -> bool:
@@ -54,14 +52,7 @@ def _is_light(builder: Builder) -> bool:
     return builder.job.parts == 1 and builder.type_bytes == 2
 
 
-def _product(
-    builder: Builder,
-    layer: Layer,
-    endpoints: tuple[Endpoint, Endpoint],
-    *,
-    reverses: bool,
-    taken: int = 0,
-) -> None:
+def _product(builder: Builder, layer: Layer, ends: Ends, *, reverses: bool, taken: int = 0) -> None:
     """The layer's sums, or with `reverses` the gradient by its input.
 
     It runs beside the previous launch if that has only `taken` some multiprocessors.
@@ -80,31 +71,22 @@ def _product(
     slices = divide_up(made, width)
     splits = max((builder.limits.multiprocessors - taken) // slices, 1)
     blocks = Blocks(per_group=slices, most=slices * splits)
-    exit_end, threads = endpoints[1], 512 if is_light else 256
-    arguments = (
-        prefixed("exit", exit_end.arguments)
-        if reverses
-        else exit_end.bind(builder, "exit", blocks, threads)
-    )
+    threads = 512 if is_light else 256
+    arguments = {} if reverses else ends[1].bind(builder, "exit", blocks, threads)
     constants: dict[str, Constant] = {"reverses": reverses, "slice": width, "depth": depth}
     launch = (threads, 1, shared_bytes(width, depth))
-    _launch(
-        builder, "Gemm", layer, endpoints, constants, arguments, blocks, launch, beside=taken > 0
-    )
+    _launch(builder, "Gemm", layer, ends, constants, arguments, blocks, launch, beside=taken > 0)
 
 
-def _weight_gradient(
-    builder: Builder, layer: Layer, endpoints: tuple[Endpoint, Endpoint], multiprocessors: int
-) -> None:
+def _weight_gradient(builder: Builder, layer: Layer, ends: Ends, multiprocessors: int) -> None:
     n_in, n_out = padded(layer)
 
     def fits(outs: int, ins: int) -> bool:
         row_bytes = (outs + ins) * builder.type_bytes
         is_filled = outs <= round_up(n_out, 64) and ins <= round_up(n_in, 64)
         fits_registers = builder.job.parts * row_bytes <= MOST_ROW_BYTES
-        return (
-            is_filled and fits_registers and 128 + outs * row_bytes <= builder.limits.shared_bytes
-        )
+        fits_shared = 128 + outs * row_bytes <= builder.limits.shared_bytes
+        return is_filled and fits_registers and fits_shared
 
     outs, ins = next((piece for piece in GRADIENT_PIECES if fits(*piece)), (64, 64))
     pieces = divide_up(n_out, outs) * divide_up(n_in, ins)
@@ -113,18 +95,17 @@ def _weight_gradient(
     splits = min(max(resident * multiprocessors // pieces, 1), most_shares(builder))
     shares = Blocks(per_group=1, group_rows=4 * outs, most=splits)
     blocks = Blocks(per_group=pieces, group_rows=shares.group_rows, most=pieces * splits)
-    arguments = prefixed("exit", endpoints[1].arguments)
-    arguments |= reserve_partials(builder, [layer], shares)
+    arguments = reserve_partials(builder, [layer], shares)
     constants: dict[str, Constant] = {"slice": ins, "partial_floats": partial_floats(layer)}
     launch = (2 * outs, resident, shared_bytes)
-    _launch(builder, "GemmWeights", layer, endpoints, constants, arguments, blocks, launch)
+    _launch(builder, "GemmWeights", layer, ends, constants, arguments, blocks, launch)
 
 
 def _launch(
     builder: Builder,
     template: str,
     layer: Layer,
-    endpoints: tuple[Endpoint, Endpoint],
+    ends: Ends,
     constants: dict[str, Constant],
     arguments: Arguments,
     blocks: Blocks,
@@ -133,7 +114,7 @@ def _launch(
 ) -> None:
     threads, resident, shared_bytes = launch
     if beside:
-        next(builder.layer_launches)  # skips a turn, to take the rows in its neighbour's order
+        next(builder.layer_launches)  # skips a number, to take the rows in its neighbour's order
     types = {
         "Engine": builder.engine(),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
@@ -141,26 +122,20 @@ def _launch(
         "Input": "InputEndpoint",
         "Exit": "ExitEndpoint",
     }
-    job = builder.job
+    common = {"parts": builder.job.parts, "has_ddparams": builder.job.ddparams, "threads": threads}
+    arguments = prefixed("exit", ends[1].arguments) | arguments
     definitions = [
-        endpoints[0].define("Input"),
-        endpoints[1].define("Exit"),
+        ends[0].define("Input"),
+        ends[1].define("Exit"),
         describe_layer("WideLayer", layer),
-        struct(
-            "Config",
-            types,
-            parts=job.parts,
-            has_ddparams=job.ddparams,
-            threads=threads,
-            **constants,
-        ),
+        struct("Config", types, **(common | constants)),
     ]
     builder.launches.append(
         make_launch(
             "network/gemm",
             template,
             "\n".join(definitions),
-            layer_arguments(builder) | prefixed("input", endpoints[0].arguments) | arguments,
+            layer_arguments(builder) | prefixed("input", ends[0].arguments) | arguments,
             threads=threads,
             blocks=blocks,
             shared_bytes=shared_bytes,
