@@ -44,15 +44,13 @@ template <class Config> struct WarpNetwork : Sweeps<Config, WarpNetwork<Config>>
   // What `Sweeps` asks for.
   static constexpr bool keeps_in_shared = false;
 
-  template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) const {
-    if constexpr (L == last) finish(z);
-  }
-
+  template <int L> NGPNET_FN void put_hidden(const Floats<Layer<L>::out>&) const {}
+  NGPNET_FN void put_result(const Floats<out>& z) const { finish(z); }
   template <Kept, int, int N> NGPNET_FN void keep(int, const Operand<T, N>&) const {}
   template <Kept, int, int N> NGPNET_FN Operand<T, N> recall(int, const Operand<T, N>& x) const { return x; }
 
   NGPNET_FN Operands<out> output_gradient(const Operands<Layer<last>::in>& a) {
-    Floats<out> gradient = finish(this->template sums<last>(a));
+    Floats<out> gradient = finish(this->last_layer(a));
     const Sums<out> given = dy.template load<out>(rows, 0);
     assign(gradient, [&](int j, int h, int e) {
       const bool is_real = column_of_lane(j, e) < n_outputs && rows.of_lane(h) < rows.n;

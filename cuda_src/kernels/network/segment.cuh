@@ -155,10 +155,10 @@ template <class Config> struct Segment {
     // What `Sweeps` asks for.
     static constexpr bool keeps_in_shared = true;
 
-    template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) {
-      if constexpr (L == last) kernel.exit.put(rows, 0, z);
-      else if constexpr (Layer<L>::has_boundary) kernel.inner_boundaries[L].put(rows, 0, z);
+    template <int L> NGPNET_FN void put_hidden(const Floats<Layer<L>::out>& z) const {
+      if constexpr (Layer<L>::has_boundary) kernel.inner_boundaries[L].put(rows, 0, z);
     }
+    NGPNET_FN void put_result(const Floats<out>& z) { kernel.exit.put(rows, 0, z); }
 
     template <Kept What, int L, int N> NGPNET_FN void keep(int part, const Operand<T, N>& x) const {
       if constexpr (What == Kept::Slope) {
@@ -176,7 +176,7 @@ template <class Config> struct Segment {
       Operands<out> d;
       if constexpr (Exit::is_head) {
         Floats<out> z = {};
-        if constexpr (Exit::needs_values) z = this->template sums<last>(a);
+        if constexpr (Exit::needs_values) z = this->last_layer(a);
         if constexpr (!Config::fetches_ahead) fetched = kernel.exit.template fetch<out>(rows, 0);
         z = kernel.exit.apply(rows, 0, z, fetched);
         for (int part = 0; part < parts; ++part)

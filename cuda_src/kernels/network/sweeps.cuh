@@ -4,7 +4,7 @@
 // `Owner` derives from this, has the `layers`, says whether it `keeps_in_shared` memory or in registers what the way
 // back needs, and has:
 //
-//   put<L>(z)                      takes the sums of a sweep that only goes forward
+//   put_hidden<L>(z), put_result   take the sums of a sweep that only goes forward
 //   output_gradient(a)             gives the last layer's d from its input, through `choose_scale`
 //   keep<What, L>(part, x)         puts a layer's input or slope away
 //   recall<What, L>(part, x)       and brings it back, or just returns the x that has waited in registers
@@ -29,9 +29,13 @@ template <class Config, class Owner> struct Sweeps {
   JetScale<parts> gradient_scale = {};
 
   template <int L = 0> NGPNET_FN void forward(const Operands<Layer<L>::in>& a) {
-    const Floats<Layer<L>::out> z = sums<L>(a);
-    owner().template put<L>(z);
-    if constexpr (L < last) forward<L + 1>(activated<T, Layer<L>::activation>(z, Layer<L>::activation_parameter));
+    if constexpr (L == last) {
+      owner().put_result(last_layer(a));
+    } else {
+      const Floats<Layer<L>::out> z = owner().layers.template forward<L>(a, tangent_scale);
+      owner().template put_hidden<L>(z);
+      forward<L + 1>(activated<T, Layer<L>::activation>(z, Layer<L>::activation_parameter));
+    }
   }
 
   // Goes forward from layer L to the end and back again. Returns layer L's d, for `through_layer`.
@@ -43,7 +47,7 @@ template <class Config, class Owner> struct Sweeps {
     if constexpr (L == last) {
       return owner().output_gradient(a);
     } else {
-      const Floats<N> z = sums<L>(a);
+      const Floats<N> z = owner().layers.template forward<L>(a, tangent_scale);
       Operands<N> output, slope;  // as an operand, the slope waits in half the space
       // A slope that goes to shared memory goes first, and frees its registers for the output.
       if constexpr (!Owner::keeps_in_shared) output = activated<T, activation>(z, k);
@@ -63,10 +67,10 @@ template <class Config, class Owner> struct Sweeps {
     }
   }
 
-  // The last layer's are true values, and the others' tangents are under `tangent_scale`.
-  template <int L> NGPNET_FN Floats<Layer<L>::out> sums(const Operands<Layer<L>::in>& a) {
-    Floats<Layer<L>::out> z = owner().layers.template forward<L>(a, tangent_scale);
-    if constexpr (L == last && parts == 2) z[1] = scaled(z[1], tangent_scale);
+  // The true values of its sums. Until then, tangents are under `tangent_scale`.
+  NGPNET_FN Floats<Layer<last>::out> last_layer(const Operands<Layer<last>::in>& a) {
+    Floats<Layer<last>::out> z = owner().layers.template forward<last>(a, tangent_scale);
+    if constexpr (parts == 2) z[1] = scaled(z[1], tangent_scale);
     return z;
   }
 
