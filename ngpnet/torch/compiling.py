@@ -1,16 +1,15 @@
 """Tells `torch.compile` to keep `evaluate` whole.
 
 Its front end rewrites an autograd function into one whose backward is not differentiable, and says
-nothing. Kept whole, ours run as they are, and the back end meets only their operators. This file
+nothing. Kept whole, ours run as they are, and the back end meets only their custom ops. This file
 loads during compilation, because that front end takes seconds to import.
 """
 
 import torch
 from torch import Tensor
 
-from ngpnet.torch.buffers import float32_params
-from ngpnet.torch.eager import evaluate
-from ngpnet.torch.passes import passes_for
+from ngpnet.torch.derivatives import evaluate, float32_params
+from ngpnet.torch.tensors import passes_for
 
 
 @torch.compiler.allow_in_graph

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ngpnet.torch.engine import is_eager, is_grads_batched, never_compiled
-from ngpnet.torch.passes import Results
+from ngpnet.torch.internals import is_eager, is_grads_batched, is_zero_tensor, never_compiled
+from ngpnet.torch.tensors import Tensors
 
 WATCHED_CALLS = 8  # each waits for the GPU
 _EDGE = 8 * 2.0**-24  # eight times the smallest float16
@@ -34,7 +34,7 @@ class FlushWatch:
         expects_zeros = False
 
         @never_compiled
-        def after_backward(results: Results, cotangents: Results) -> None:
+        def after_backward(results: Tensors, cotangents: Tensors) -> None:
             nonlocal expects_zeros
             dy: Any = cotangents[0]
             if not self._may_look(dy):
@@ -50,7 +50,7 @@ class FlushWatch:
         y.grad_fn.register_hook(after_backward)
 
     @never_compiled
-    def _after_double_backward(self, results: Results, cotangents: Results) -> None:
+    def _after_double_backward(self, results: Tensors, cotangents: Tensors) -> None:
         """A loss on normals reaches the layers behind the module through `ddy`, a float16 too."""
         ddy = results[2]
         if self._may_look(ddy):
@@ -64,7 +64,7 @@ class FlushWatch:
         self.calls_left -= 1
         if not is_eager() or is_grads_batched(gradient) or gradient.layout != torch.strided:
             return False
-        if gradient.is_cuda:  # reading it would end a capture, or set off PyTorch's alarm
+        if gradient.is_cuda:  # reading it would end a capture, or be reported as a wait
             return not (
                 torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode()
             )
@@ -81,7 +81,7 @@ def _is_mostly_flushed(gradient: Tensor, expects_zeros: bool) -> bool:
 
     What a mask leaves is far from the edge, and so is the infinity or NaN of an overflow.
     """
-    if gradient._is_zerotensor():  # exact, as for `sgn`
+    if is_zero_tensor(gradient):  # exact, as for `sgn`
         return False
     parts = gradient.split(_ROWS_AT_ONCE)
     n_nonzero = int(sum(part.count_nonzero() for part in parts))

@@ -6,39 +6,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ngpnet._runtime.field import Field
 from ngpnet.model import Model
 from ngpnet.torch import native
-from ngpnet.torch.buffers import float32_params
-from ngpnet.torch.eager import evaluate
+from ngpnet.torch.derivatives import evaluate, float32_params
+from ngpnet.torch.internals import params_of
 from ngpnet.torch.native import Config
 from ngpnet.torch.options import check_active_levels, check_third_order, resolve
-from ngpnet.torch.passes import field_for, passes_for
+from ngpnet.torch.tensors import field_for, passes_for
 
 
 class Module(torch.nn.Module):
     """A field and its weights, the flat float32 `params`. It runs wherever they are.
 
-    A subclass describes the field in `_native_tcnn_module`. Ours take these keyword options, whose
-    defaults `set_defaults` can change:
-
-    device : torch.device or str
-        By default the current GPU if there is one, else the CPU.
-    precision : {"float16", "bfloat16", "float32"} or torch.dtype
-        The type of the MLP's operands on a GPU; by default float16.
-    output_dtype : the same three
-        By default `precision`.
-    third_order : {"raise", "detach"}
-        What backpropagating through a second derivative does.
-    legacy_indexing : bool
-        For grids whose config does not say: index as tiny-cuda-nn did before 2.0.
+    A subclass describes the field in `_native_tcnn_module`.
     """
 
     n_input_dims: int
     n_output_dims: int
 
     def __init__(self, seed: int = 1337, **options: Any) -> None:
+        """`seed` draws the weights. An option left at None comes from `set_defaults`, or else:
+
+        device : torch.device or str
+            By default the current GPU if there is one, else the CPU.
+        precision : {"float16", "bfloat16", "float32"} or torch.dtype
+            The type of the MLP's operands on a GPU; by default float16.
+        output_dtype : the same three
+            By default `precision`.
+        third_order : {"raise", "detach"}
+            What backpropagating through a second derivative does; by default it raises.
+        legacy_indexing : bool, by default False
+            For grids whose config does not say: index as tiny-cuda-nn did before 2.0.
+        """
         super().__init__()
         self._options = resolve(options)
         self._describe()
@@ -62,9 +64,7 @@ class Module(torch.nn.Module):
         """Maps `[..., n_input_dims]` to `[..., n_output_dims]`, in `dtype`."""
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-        params = self._parameters.get("params")  # `self.params` takes a slow `__getattr__`
-        if params is None:  # as after pruning or a parametrization
-            params = self.params
+        params = params_of(self)
         shape, device = x.shape, params.device
         if not shape or shape[-1] != self.n_input_dims:
             raise ValueError(
@@ -72,19 +72,20 @@ class Module(torch.nn.Module):
             )
         if x.dtype is not torch.float32 or x.device != device:
             x = _converted(x, device)
-        rows = (x if len(shape) == 2 else x.unsqueeze(0).flatten(0, -2)).contiguous()
-        if torch.compiler.is_compiling():
+        if len(shape) != 2:
+            x = x.unsqueeze(0).flatten(0, -2)  # the new axis makes a row of a lone point
+        x = x.contiguous()
+        if is_dynamo_compiling():
             from ngpnet.torch.compiling import evaluate_in_graph
 
-            y = evaluate_in_graph(
-                rows, params, self._config, self._active_levels, self._third_order
-            )
+            y = evaluate_in_graph(x, params, self._config, self._active_levels, self._third_order)
         else:
             if params.dtype is not torch.float32:
                 params = float32_params(params)
             passes = passes_for(self._config, device, self._active_levels, self._third_order)
-            y = evaluate(rows, params, passes)
-            if (watch := self.native_tcnn_module.flush_watch).calls_left:
+            y = evaluate(x, params, passes)
+            watch = self.native_tcnn_module.flush_watch
+            if watch.calls_left:
                 watch.attach(y)
         return y if len(shape) == 2 else y.view(*shape[:-1], self.n_output_dims)
 
@@ -104,6 +105,7 @@ class Module(torch.nn.Module):
 
     @property
     def third_order(self) -> str:
+        """The option of that name, for calls from now on."""
         return self._third_order
 
     @third_order.setter
@@ -221,7 +223,10 @@ class Encoding(Module):
 
 
 def from_model(model: Model, **options: Any) -> Module:
-    """A module that computes what `model` does, from a copy of its inference weights."""
+    """A module that computes what `model` does, from a copy of its inference weights.
+
+    `options` are a module's. By default it has the model's device and precision, and gives float32.
+    """
     if not isinstance(model, Model):
         raise TypeError(f"model must be an ngpnet.Model, not {type(model).__name__}")
     field = model.field

@@ -13,17 +13,28 @@ import torch
 from torch import Tensor
 
 from ngpnet._runtime.field import Field
-from ngpnet.torch.buffers import float32_params
-from ngpnet.torch.eager import evaluate
-from ngpnet.torch.engine import never_compiled, run
+from ngpnet.config.keys import Keys
+from ngpnet.config.networks import DEFAULT_SHARPNESS, OTYPES
+from ngpnet.rounding import to_float32
+from ngpnet.torch.derivatives import Backward, evaluate, float32_params
 from ngpnet.torch.flushing import FlushWatch
-from ngpnet.torch.functions import Backward
-from ngpnet.torch.hyperparams import hyperparams, reported_otype
+from ngpnet.torch.internals import apply, never_compiled
 from ngpnet.torch.options import Options, resolve
-from ngpnet.torch.passes import Passes, Results, field_for, passes_for
+from ngpnet.torch.tensors import FieldPasses, Tensors, field_for, passes_for
 
 Config = Mapping[str, Any]
 _CPU = torch.device("cpu")
+
+_PLACEMENT = ("reduction", "dims_to_encode_begin", "n_dims_to_encode")
+# Keys that `hyperparams` does not report. They appear only where they change the function.
+_QUIET_DEFAULTS = {
+    "stochastic_interpolation": False,
+    "boundary": "wrap",
+    "legacy_indexing": False,
+    "bias": False,
+    "softplus_sharpness": DEFAULT_SHARPNESS,
+    "sine_frequency": 1,
+}
 
 
 class Precision(enum.IntEnum):
@@ -74,7 +85,10 @@ class Module:
         self.config, self._padded = json.dumps(field.config), json.dumps(field.config | padded)
         self.options = options
         self.jit_fusion = False  # has no effect: kernels are always compiled for their config
-        self._network_otype = reported_otype(network)
+        # Which of its two implementations tiny-cuda-nn would have picked.
+        otype = Keys(network or {}, "network").choice("otype", "MLP", OTYPES)
+        is_fused = otype in ("FullyFusedMLP", "MegakernelMLP")
+        self._network_otype = "FullyFusedMLP" if is_fused else "CutlassMLP"
 
     def fwd(self, input: Tensor, params: Tensor) -> tuple[Context, Tensor]:
         y, _ = self._passes(params).forward(input, params, (True, False))
@@ -82,7 +96,7 @@ class Module:
 
     def bwd(
         self, ctx: Context, input: Tensor, params: Tensor, output: Tensor, dL_doutput: Tensor
-    ) -> Results:
+    ) -> Tensors:
         """The gradients of `input` and `params`; None for one that does not require grad."""
         _check_context(ctx)
         wanted = (input.requires_grad, params.requires_grad)
@@ -91,17 +105,16 @@ class Module:
 
     def bwd_bwd_input(
         self, ctx: Context, input: Tensor, params: Tensor, dL_ddLdinput: Tensor, dL_doutput: Tensor
-    ) -> Results:
+    ) -> Tensors:
         """The gradients of `<dL_ddLdinput, bwd's first>` for `dL_doutput`, `params` and `input`."""
         _check_context(ctx)
         wanted = (input.requires_grad, params.requires_grad, dL_doutput.requires_grad)
-        dx, dparams, ddy = self._passes(params).double_backward(
-            input, params, dL_doutput, dL_ddLdinput, None, wanted
-        )
+        tensors = input, params, dL_doutput, dL_ddLdinput, None
+        dx, dparams, ddy = self._passes(params).double_backward(*tensors, wanted)
         return ddy, _like(params, dparams), dx
 
     @never_compiled
-    def differentiable_fwd(self, input: Tensor, params: Tensor) -> Any:
+    def differentiable_fwd(self, input: Tensor, params: Tensor, /) -> Any:
         """`fwd`'s output, recorded by autograd."""
         y = evaluate(input.float(), float32_params(params), self._passes(params))
         if self.flush_watch.calls_left:
@@ -109,11 +122,11 @@ class Module:
         return y
 
     @never_compiled
-    def differentiable_bwd(self, input: Tensor, params: Tensor, dL_doutput: Tensor) -> Results:
+    def differentiable_bwd(self, input: Tensor, params: Tensor, dL_doutput: Tensor, /) -> Tensors:
         """`bwd`'s results, recorded by autograd."""
         tensors = input.float(), float32_params(params), dL_doutput, None
         wanted = (input.requires_grad, params.requires_grad)
-        dx, dparams = run(Backward, tensors, self._passes(params), wanted)
+        dx, dparams = apply(Backward, *tensors, self._passes(params), wanted)
         return dx, _like(params, dparams)
 
     @cached_property
@@ -140,7 +153,14 @@ class Module:
         return _precision_of(self.options.output_dtype)
 
     def hyperparams(self) -> dict[str, Any]:
-        return hyperparams(json.loads(self.config), self._network_otype)
+        """The config as tiny-cuda-nn spells it."""
+        config = json.loads(self.config)
+        identity = {"otype": "Identity", "scale": 1.0, "offset": 0.0}
+        encoding = _reported(config["encoding"] or identity)
+        if config["network"] is None:
+            return encoding
+        network = _reported(config["network"]) | {"otype": self._network_otype}
+        return {"otype": "NetworkWithInputEncoding", "encoding": encoding, "network": network}
 
     def name(self) -> str:
         return str(self.hyperparams()["otype"])
@@ -148,7 +168,7 @@ class Module:
     def _description(self) -> Field:
         return field_for(self._padded, _CPU)
 
-    def _passes(self, params: Tensor) -> Passes:
+    def _passes(self, params: Tensor) -> FieldPasses:
         return passes_for(self._padded, params.device, None, self.options.third_order)
 
 
@@ -223,6 +243,17 @@ def _with_legacy_indexing(encoding: Any) -> Any:
     if isinstance(nested := marked.get("nested"), Sequence):
         marked["nested"] = list(map(_with_legacy_indexing, nested))
     return marked
+
+
+def _reported(config: Mapping[str, Any]) -> dict[str, Any]:
+    reported = {
+        key: to_float32(value) if isinstance(value, float) else value
+        for key, value in config.items()
+        if key not in _PLACEMENT and (key, value) not in _QUIET_DEFAULTS.items()
+    }
+    if "nested" in reported:
+        reported["nested"] = list(map(_reported, config["nested"]))
+    return reported
 
 
 def _precision_of(dtype: str) -> Precision:

@@ -1,7 +1,7 @@
 """`hash_sample` and `feconv` on tensors: PyTorch's memory and autograd, our pointer calls."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partialmethod
 from typing import Any
 
 import torch
@@ -13,12 +13,16 @@ from ngpnet.operators.feconv import FILTER_SHAPES
 from ngpnet.operators.handle import integers
 from ngpnet.plan.feconv import CHANNELS, STENCIL_POINTS
 from ngpnet.plan.request import Pass
-from ngpnet.torch.batching import map_over_batch
-from ngpnet.torch.buffers import address, dense, scratch, stream_getter
-from ngpnet.torch.eager import evaluate
-from ngpnet.torch.engine import is_recorded, is_transformed, run, wanted_gradients
-from ngpnet.torch.passes import Results
-from ngpnet.torch.sample_passes import SamplePasses
+from ngpnet.torch.derivatives import evaluate, map_over_batch
+from ngpnet.torch.internals import (
+    apply,
+    is_recorded,
+    is_transformed,
+    stream_getter,
+    wanted_gradients,
+    with_short_calls,
+)
+from ngpnet.torch.tensors import TensorPasses, Tensors, address, dense, scratch
 
 _hash_sample_for: Any = lru_cache(maxsize=256, typed=True)(HashSample)
 _feconv_for = lru_cache(maxsize=256)(FeConv)
@@ -53,7 +57,36 @@ def hash_sample(
     grid = _hash_sample_for(x.shape[2], h.shape[2], rows, *growth, mode, device=str(device))
     if h.shape[1] != rows[-1]:
         raise ValueError(f"h has {h.shape[1]} rows an item, but offsets ends at {rows[-1]}")
-    return evaluate(x if calc_grad else x.detach(), h, SamplePasses(grid, *x.shape[:2]))
+    return evaluate(x if calc_grad else x.detach(), h, _passes_of(grid, len(x), device))
+
+
+class _AsField:
+    """A `HashSample` on `batch` items, called like a `Field` whose `params` are their tables."""
+
+    output_dtype = "float32"
+
+    def __init__(self, grid: HashSample, batch: int) -> None:
+        self.grid, self.batch = grid, batch
+        self.n_input_dims, self.n_output_dims = grid.n_input_dims, grid.n_output_dims
+        self.workspace_bytes = grid.workspace_bytes
+
+    def _call(self, name: str, *arguments: int, **keywords: Any) -> None:
+        for unused in ("saved", "active_levels", "seed"):
+            keywords.pop(unused, None)
+        for ours, its in (("dparams", "dh"), ("ddparams", "ddh")):
+            if ours in keywords:
+                keywords[its] = keywords.pop(ours)
+        getattr(self.grid, name)(self.batch, *arguments, **keywords)
+
+    forward = partialmethod(_call, "forward")
+    backward = partialmethod(_call, "backward")
+    double_backward = partialmethod(_call, "double_backward")
+
+
+@lru_cache(maxsize=256)
+def _passes_of(grid: HashSample, batch: int, device: torch.device) -> TensorPasses:
+    table = grid.offsets[-1], grid.n_features
+    return TensorPasses(_AsField(grid, batch), device, "h", table, (batch,))
 
 
 def feconv(U: Tensor, H8types: Tensor, nodIdx: Tensor, filters: Tensor) -> Tensor:
@@ -71,14 +104,15 @@ def feconv(U: Tensor, H8types: Tensor, nodIdx: Tensor, filters: Tensor) -> Tenso
     shape, reason = tuple(U.shape[2:]), f" for U of shape {tuple(U.shape)}"
     _check("H8types", H8types, device, torch.int32, (len(U), 1, *shape), reason)
     _check("nodIdx", nodIdx, device, torch.int32, (*shape, STENCIL_POINTS, 3), reason)
-    _check("filters", filters, device, U.dtype, FILTER_SHAPES[getattr(filters, "ndim", 0) == 3])
+    _check("filters", filters, device, U.dtype, _filter_shape(filters))
     for name, tensor in {"U": U, "H8types": H8types, "nodIdx": nodIdx, "filters": filters}.items():
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
     stencil = _feconv_for(shape, U.dtype, device=str(device))
-    return run(_Stencil, (U, H8types, nodIdx, filters), stencil, False)
+    return apply(_Stencil, U, H8types, nodIdx, filters, stencil, False)
 
 
+@with_short_calls
 class _Stencil(torch.autograd.Function):
     """K or its transpose, each of which is the other's backward."""
 
@@ -91,7 +125,7 @@ class _Stencil(torch.autograd.Function):
             dense("U", source, (batch, CHANNELS, *shape), dtype, device),
             dense("H8types", types, (batch, 1, *shape), torch.int32, device),
             dense("nodIdx", neighbours, (*shape, STENCIL_POINTS, 3), torch.int32, device),
-            dense("filters", filters, FILTER_SHAPES[filters.ndim == 3], dtype, device),
+            dense("filters", filters, _filter_shape(filters), dtype, device),
         ]
         result = torch.empty_like(tensors[0])
         request = Pass("backward", dx=True) if transposed else Pass("forward")
@@ -108,19 +142,25 @@ class _Stencil(torch.autograd.Function):
         ctx.stencil, ctx.transposed = inputs[4:]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Results:
+    def backward(ctx: Any, gradient: Tensor) -> Tensors:
         if wanted_gradients(ctx)[3]:
             raise RuntimeError("feconv has no gradient by filters; pass filters.detach()")
-        result = run(_Stencil, (gradient, *ctx.saved_tensors), ctx.stencil, not ctx.transposed)
+        result = apply(_Stencil, gradient, *ctx.saved_tensors, ctx.stencil, not ctx.transposed)
         return result, None, None, None, None, None
 
     @staticmethod
     def vmap(info: Any, dims: Any, *inputs: Any) -> Any:
-        def call(*tensors: Tensor) -> Results:
-            return (run(_Stencil, tensors, *inputs[4:]),)
+        def call(*tensors: Tensor) -> Tensors:
+            return (apply(_Stencil, *tensors, *inputs[4:]),)
 
         (result,), (dim,) = map_over_batch(call, info.batch_size, inputs[:4], dims[:4], True)
         return result, dim
+
+
+def _filter_shape(filters: object) -> tuple[int, ...]:
+    """Of the two accepted shapes, the one that `filters` is held to."""
+    with_four_axes, with_three_axes = FILTER_SHAPES
+    return with_three_axes if getattr(filters, "ndim", 0) == 3 else with_four_axes
 
 
 def _outside_graph(function: Any, *arguments: Any) -> Tensor:

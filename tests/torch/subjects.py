@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import ngpnet.torch as tcnn
-from ngpnet.torch.passes import Passes
+from ngpnet.torch.tensors import TensorPasses
 from tests.reference import ReferenceField, relative_error
 
 GRID = {
@@ -63,7 +63,7 @@ def record_passes(monkeypatch):
     calls = []
 
     def spy_on(name, inputs, results):
-        original = getattr(Passes, name)
+        original = getattr(TensorPasses, name)
 
         def spy(self, x, params, *arguments):
             given = [n for n, t in zip(inputs, arguments[:-1], strict=True) if t is not None]
@@ -71,7 +71,7 @@ def record_passes(monkeypatch):
             calls.append(f"{name}({' '.join(given)}) -> {' '.join(wanted)}")
             return original(self, x, params, *arguments)
 
-        monkeypatch.setattr(Passes, name, spy)
+        monkeypatch.setattr(TensorPasses, name, spy)
 
     spy_on("forward", [], ["y", "saved"])
     spy_on("backward", ["dy", "saved"], ["dx", "dparams"])

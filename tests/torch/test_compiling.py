@@ -95,3 +95,10 @@ def test_the_operators_describe_their_results(device):
     }.items():
         operator = getattr(torch.ops.ngpnet, name).default
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_module_infers(device, strict):
+    module, x = make_module(device), points(device, 9)
+    exported = torch.export.export(module, (points(device, 9),), strict=strict)
+    assert_close(exported.module()(x), module(x), 0)

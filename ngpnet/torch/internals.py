@@ -1,19 +1,21 @@
-"""What we ask of PyTorch's autograd engine, and the private names that it takes to ask."""
+"""What we must ask of PyTorch by private names. No other file uses one."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import Function, forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 is_transformed = torch._C._are_functorch_transforms_active
-unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # as left by a `torch.func.vjp` that returned
 # `is_grads_batched=True` and `vectorize=True` use an older vmap than `torch.func`'s.
 is_grads_batched = torch._C._functorch.is_legacy_batchedtensor
+is_zero_tensor = Tensor._is_zerotensor  # has no memory; autograd makes them, as for `sgn`
+has_storage = torch._C._has_storage  # which the wrappers of either vmap and of `torch.func` lack
 _n_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _will_execute = torch._C._will_engine_execute_node
 
@@ -32,47 +34,70 @@ def is_recorded() -> bool:
 
 def is_eager() -> bool:
     """Whether a call is an ordinary one: not transformed, not traced and not in forward mode."""
-    return not (
-        is_transformed()
-        or forward_ad._current_level >= 0
-        or _n_dispatch_modes()
-        or _is_jit_tracing()
-    )
-
-
-def bare_apply(function: Any) -> Any:
-    """`function.apply` without its Python half, which only `torch.func` needs.
-
-    That half inspects a signature on every call, which takes longer than a small batch does.
-    """
-    return super(Function, function).apply
-
-
-def run(function: Any, tensors: tuple[Tensor | None, ...], *settings: Any) -> Any:
-    """`function.apply`, without the parts that this call has no use for."""
-    for tensor in tensors:
-        if tensor is not None and is_grads_batched(tensor):
-            return _run_batched(function, tensors, settings)
     if is_transformed() or forward_ad._current_level >= 0:
-        return function.apply(*tensors, *settings)
-    plain, requires_grad = [], False
-    for tensor in tensors:
+        return False
+    return not (_n_dispatch_modes() or _is_jit_tracing())
+
+
+def stream_getter(device: torch.device) -> Callable[[], int | None]:
+    """A function that gives the handle of the calling thread's current stream on `device`."""
+    if device.type == "cuda":
+        return partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return lambda: None
+
+
+def params_of(module: torch.nn.Module) -> Tensor:
+    """`module.params`, without the slow `__getattr__` that finds a parameter."""
+    params = module._parameters.get("params")
+    return module.params if params is None else params  # as after pruning or a parametrization
+
+
+def with_short_calls(function: Any) -> Any:
+    """Readies an autograd function for `apply`, by skipping two layers of PyTorch's Python.
+
+    `record` is `function.apply` less the layer that serves `torch.func`, which inspects a signature
+    on every call and takes longer than a small batch does. The node's layer only finds `backward`.
+    """
+    function.record = super(Function, function).apply
+    function._backward_cls.apply = function.backward
+    return function
+
+
+def apply(function: Any, *inputs: Any) -> Any:
+    """`function.apply`, without the parts that an ordinary call has no use for.
+
+    The last two inputs are settings, and each of the others is a tensor or None.
+    """
+    may_record, records = is_grad_enabled(), False
+    for tensor in inputs[:-2]:
         if tensor is not None:
-            tensor = unwrap_if_dead(tensor)
-            requires_grad |= tensor.requires_grad
-        plain.append(tensor)
-    if requires_grad and torch.is_grad_enabled():
-        return bare_apply(function)(*plain, *settings)
-    return function.forward(*plain, *settings)
+            if not has_storage(tensor):
+                return _apply_to_wrappers(function, inputs[:-2], inputs[-2:])
+            records = records or (may_record and tensor.requires_grad)
+    if is_transformed() or forward_ad._current_level >= 0:
+        return function.apply(*inputs)
+    if records:
+        return function.record(*inputs)
+    return function.forward(*inputs)
 
 
-def _run_batched(function: Any, tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
-    """Applies the function's `vmap` rule, which the older vmap does not ask for.
+def remember(ctx: Any, tensors: tuple[Tensor | None, ...]) -> None:
+    """Saves `tensors` for `backward` and `jvp`, and leaves their absent arguments at None."""
+    ctx.materialize_grads = False
+    ctx.to_save = tensors
+    if forward_ad._current_level >= 0 or is_transformed():
+        ctx.saved_for_forward = tensors
+
+
+def _apply_to_wrappers(function: Any, tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Any:
+    """The older vmap does not ask for the function's `vmap` rule, so it is applied here.
 
     Autograd records on the tensors inside the batches, so they are unwrapped before `apply`.
     """
     levels = [0 if tensor is None else _innermost_level(tensor) for tensor in tensors]
     level = max(levels)
+    if level == 0:
+        return function.apply(*tensors, *settings)
     dims = [0 if each == level else None for each in levels]
     plain = [
         tensor if dim is None else torch._remove_batch_dim(tensor, level, 0, dim)
@@ -100,7 +125,7 @@ def never_compiled(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(backward)
     def guarded(*arguments: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return torch.compiler.disable(backward)(*arguments)
         return backward(*arguments)
 

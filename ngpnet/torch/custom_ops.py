@@ -1,0 +1,54 @@
+"""The passes as PyTorch custom ops, for tracers, which cannot see through a pointer.
+
+An op costs several microseconds more than a direct call, so eager code never uses one.
+"""
+
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ngpnet.torch.tensors import FieldPasses, Tensors, Wanted, passes_for
+
+
+def call_op(name: str, passes: FieldPasses, inputs: Tensors, wanted: Wanted) -> Tensors:
+    """The same as the method `name` of `passes`. The op returns only the wanted results."""
+    results = iter(_OPS[name](*inputs, passes.config, passes.active_levels, wanted))
+    return tuple(next(results) if is_wanted else None for is_wanted in wanted)
+
+
+def _register(name: str, further_inputs: str, results_like: tuple[str, ...]) -> Any:
+    """Exported programs hold the op's name and its schema."""
+
+    def compute(*arguments: Any) -> list[Tensor]:
+        *tensors, config, active_levels, wanted = arguments
+        passes = passes_for(config, tensors[1].device, active_levels, "raise")
+        return [each for each in getattr(passes, name)(*tensors, wanted) if each is not None]
+
+    def describe(x: Tensor, params: Tensor, *arguments: Any) -> list[Tensor]:
+        *_, config, _, wanted = arguments
+        passes, n = passes_for(config, params.device, None, "raise"), x.shape[0]
+        forms = {
+            "x": ((n, passes.n_input_dims), torch.float32),
+            "params": (passes.params_shape, torch.float32),
+            "y": ((n, passes.n_output_dims), passes.output_dtype),
+            "saved": ((passes.saved_bytes(n),), torch.uint8),
+        }
+        chosen = (forms[like] for like in compress(results_like, wanted))
+        return [torch.empty(shape, dtype=dtype, device=params.device) for shape, dtype in chosen]
+
+    settings = "str config, int? active_levels, bool[] wanted"
+    schema = f"(Tensor x, Tensor params, {further_inputs}{settings}) -> Tensor[]"
+    op = torch.library.custom_op(f"ngpnet::{name}", compute, mutates_args=(), schema=schema)
+    op.register_fake(describe)
+    return op
+
+
+_OPS = {
+    "forward": _register("forward", "", ("y", "saved")),
+    "backward": _register("backward", "Tensor dy, Tensor? saved, ", ("x", "params")),
+    "double_backward": _register(
+        "double_backward", "Tensor? dy, Tensor? ddx, Tensor? ddparams, ", ("x", "params", "y")
+    ),
+}

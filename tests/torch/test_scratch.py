@@ -1,0 +1,55 @@
+"""`saved` and the workspace, which only a GPU uses: here the emulator runs on CPU tensors."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+
+import ngpnet
+from ngpnet.operators import HashSample
+from ngpnet.torch import hash_sample, operators, tensors
+from tests.emulator import emulated_card
+from tests.torch.subjects import assert_close, expected, make_module, points, record_passes
+
+
+@pytest.fixture
+def emulated_module(monkeypatch):
+    def emulated_field(config, device):
+        return ngpnet.Field(**json.loads(config), device=emulated_card())
+
+    module = make_module("cpu")
+    monkeypatch.setattr(tensors, "field_for", emulated_field)
+    tensors.passes_for.cache_clear()
+    yield module
+    tensors.passes_for.cache_clear()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_reads_what_its_forward_saved(emulated_module, is_compiled, monkeypatch):
+    module, x, dy = emulated_module, points("cpu", 37), torch.randn(37, 2)
+    calls = record_passes(monkeypatch)
+    torch.compiler.reset()
+    call = torch.compile(module, fullgraph=True, backend="aot_eager") if is_compiled else module
+    gradients = torch.autograd.grad(call(x), module.params, dy)
+    assert calls == ["forward() -> y saved", "backward(dy saved) -> dparams"]
+    assert_close(gradients, expected("backward", x, module.params, dy)[1:])
+
+
+def test_hash_sample_gets_a_workspace_for_each_pass(monkeypatch):
+    x, h = points("cpu", 2, 37, grad=True), torch.randn(2, 96, 2, requires_grad=True)
+    sample = partial(hash_sample, offsets=[0, 32, 96], base_res=2)
+
+    def results():
+        y = sample(x, h)
+        dx, dh = torch.autograd.grad(y.square().sum(), (x, h), create_graph=True)
+        return y, dx, dh, *torch.autograd.grad(dx.square().sum() + dh.square().sum(), (x, h))
+
+    def emulated_grid(*arguments, device):
+        grid = HashSample(*arguments, device=emulated_card())
+        assert grid.workspace_bytes(37) > 0
+        return grid
+
+    wanted = results()
+    monkeypatch.setattr(operators, "_hash_sample_for", emulated_grid)
+    assert_close(results(), wanted)
