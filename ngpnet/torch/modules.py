@@ -14,7 +14,7 @@ from ngpnet.torch import native
 from ngpnet.torch.derivatives import evaluate, float32_params
 from ngpnet.torch.internals import params_of
 from ngpnet.torch.native import Config
-from ngpnet.torch.options import check_active_levels, check_third_order, resolve
+from ngpnet.torch.options import check_active_levels, check_third_order, lists_options, resolve
 from ngpnet.torch.tensors import field_for, passes_for
 
 
@@ -27,6 +27,7 @@ class Module(torch.nn.Module):
     n_input_dims: int
     n_output_dims: int
 
+    @lists_options
     def __init__(self, seed: int = 1337, **options: Any) -> None:
         """`seed` draws the weights. An option left at None comes from `set_defaults`, or else:
 
@@ -162,6 +163,7 @@ class Module(torch.nn.Module):
 class NetworkWithInputEncoding(Module):
     """An encoding followed by an MLP, in fewer kernels than the two take apart."""
 
+    @lists_options
     def __init__(
         self,
         n_input_dims: int,
@@ -183,6 +185,7 @@ class NetworkWithInputEncoding(Module):
 class Network(Module):
     """An MLP."""
 
+    @lists_options
     def __init__(
         self,
         n_input_dims: int,
@@ -203,6 +206,7 @@ class Network(Module):
 class Encoding(Module):
     """An input encoding. `dtype` sets `precision` and `output_dtype`, unless they are given."""
 
+    @lists_options
     def __init__(
         self,
         n_input_dims: int,

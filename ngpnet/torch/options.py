@@ -1,9 +1,10 @@
 """The options that tiny-cuda-nn's constructors lack, and where their defaults come from."""
 
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +22,7 @@ _BUILT_IN = {
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
 _defaults: dict[str, Any] = {}
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ def set_defaults(**options: Any) -> None:
     constructor's own arguments come first, then these, then `NGPNET_TORCH_DEFAULTS`.
     """
     _defaults.update(_checked(options))
+
+
+def lists_options(constructor: _Constructor) -> _Constructor:
+    """Has `help` and `inspect.signature` show each option, in place of `**options`."""
+    signature = inspect.signature(constructor)
+    *own, rest = signature.parameters.values()
+    options = [inspect.Parameter(name, rest.KEYWORD_ONLY, default=None) for name in _BUILT_IN]
+    vars(constructor)["__signature__"] = signature.replace(parameters=own + options)
+    return constructor
 
 
 def resolve(given: Mapping[str, Any]) -> Options:
