@@ -13,6 +13,7 @@ import ngpnet
 from benchmarks.workloads import N_BATCHES
 
 N_CALLS, N_REPEATS = 20, 7
+_BURST_MICROSECONDS = 2000  # of a brief timing
 
 Call = Callable[[int], object]  # enqueues the work for one batch, given its index
 
@@ -33,6 +34,20 @@ def time_call(clock: Clock, call: Call) -> float:
 
     _warm_up, *times = (clock.microseconds(burst) for _ in range(1 + N_REPEATS))
     return statistics.median(times) / N_CALLS
+
+
+def time_briefly(clock: Clock, call: Call) -> float:
+    """Like `time_call` for a call that has run before, but with fewer calls the longer one is."""
+    once = clock.microseconds(lambda: call(0))
+    n_calls = max(1, min(N_CALLS, int(_BURST_MICROSECONDS / once)))
+
+    def burst() -> None:
+        for index in range(n_calls):
+            call(index % N_BATCHES)
+
+    if n_calls == 1:
+        return min(once, clock.microseconds(burst))
+    return statistics.median(clock.microseconds(burst) for _ in range(5)) / n_calls
 
 
 class HostClock:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.points import rays
+
 N_BATCHES = 8  # calls rotate through these, so that inputs do not stay in the cache
 ADAM = {"learning_rate": 1e-3, "beta1": 0.9, "beta2": 0.99, "epsilon": 1e-15, "l2_reg": 1e-6}
-_RAY_SAMPLES, _RAY_SPACING = 64, 0.0017
 
 Floats = NDArray[np.float32]
 
@@ -34,11 +35,7 @@ class Workload:
         random = np.random.default_rng([0, index])
         if self.inputs == "uniform":
             return random.random((self.batch, self.n_input_dims), np.float32)
-        shape = (-(-self.batch // _RAY_SAMPLES), 1, self.n_input_dims)
-        origins, directions = random.uniform(0.25, 0.75, shape), random.normal(size=shape)
-        directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
-        samples = origins + directions * _RAY_SPACING * np.arange(_RAY_SAMPLES)[:, None]
-        return np.asarray(samples, np.float32).reshape(-1, self.n_input_dims)[: self.batch]
+        return rays(random, self.batch).astype(np.float32)
 
     def target(self, index: int) -> Floats:
         random = np.random.default_rng([1, index])

@@ -1,7 +1,9 @@
-// Makes one tile's records for one region, and sorts them by slice in shared memory (see records.cuh).
+// Makes one tile's records for one level, and sorts them by slice in shared memory (see records.cuh).
+// It goes through the corners twice: to count each slice's records, and to put them in their places.
 #pragma once
 
 #include "kernels/records.cuh"
+#include "tile/integer_sums.cuh"
 
 namespace ngpnet {
 
@@ -9,148 +11,133 @@ template <class Config> struct Bin : Scatter<Config> {
   using Base = Scatter<Config>;
   using Grid = typename Config::Grid;
   using S = typename Base::S;
-  using Format = Records<Config>;
-  using Record = typename Format::Record;
-  static constexpr int D = Base::D, F = Base::F, threads = Config::threads;
-  // A thread makes `per_row` records for each of R consecutive rows. With many corners, threads share a row.
-  static constexpr int R = Config::rows_per_thread, per_row = Format::capacity / threads / R;
+  using Tiles = BinnedTiles<Config>;
+  using Slices = Slicing<Config>;
+  using Item = Record<Config>;
+  static constexpr int D = Base::D, F = Base::F, threads = Config::threads, sides = Item::sides;
+  // A thread takes `per_row` corners of each of R consecutive rows. With many corners, threads share a row.
+  static constexpr int R = Config::rows_per_thread, per_row = Tiles::room / threads / R;
   static constexpr int row_threads = Config::tile_rows / R;
-  // A bin for each slice, one for strays, and one for each lane's unwanted records, which is cheaper than
-  // branching around them. Each lane of one warp adds up the counts of a run of bins.
-  static constexpr int bins_per_lane = divide_up(Config::most_slices + 1 + 32, 32) | 1;
 
-  Format out;
+  Tiles out;
 
   struct Shared {
-    alignas(16) Record sorted[Format::capacity];
-    u32 counts[32 * bins_per_lane];  // and then each bin's first place
-    u32 largest[32];                 // by warp, and so are the totals
-    float totals[32];
+    alignas(16) Item sorted[Tiles::room];
+    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's next place
+    u32 exchange[32];
   };
+  static_assert(sizeof(Shared) <= Config::shared_bytes);
 
-  NGPNET_FN void run() {
-    out.n_tiles = divide_up(this->batch.rows, Config::tile_rows);
-    const int r = out.first_region + u32(block_index()) / out.n_tiles, tile = u32(block_index()) % out.n_tiles;
-    const Region region = Config::region(r);
-    if (region.level >= this->active_levels) return;
-    Level level = Grid::level(region.level);
-    if constexpr (Config::levels_are_hashed) level.hashed = true;
+  NGPNET_FN void run() const {
+    // The coarsest level comes last. It is summed first, while its records are still in L2.
+    const int n_tiles = divide_up(this->batch.rows, Config::tile_rows), tile = block_count() - 1 - block_index();
+    const int l = Config::level(out.first_level + u32(tile) / n_tiles);
+    if (l >= this->active_levels) return;
+    specialise(Grid::level(l), [&](const Level& level) {
+      sort_tile(tile, u32(tile) % n_tiles * Config::tile_rows + thread_index() % row_threads * R, l, level);
+    });
+  }
+
+ private:
+  NGPNET_FN void sort_tile(int tile, int first_row, int l, const Level& level) const {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-
-    const int n = this->batch.size(), first_in_tile = thread_index() % row_threads * R,
-              first = tile * Config::tile_rows + first_in_tile;
+    const Slices slices(this->batch.rows);
+    const int n = this->batch.size();
     S points[R][D] = {}, gradients[F][R] = {};
-    if (first < n) {
-      this->load_points(first, n, points);
-      for (int f = 0; f < F; ++f) this->load_gradients(first, region.level, f, gradients[f]);
+    if (first_row < n) {
+      this->load_points(first_row, n, points);
+      for (int f = 0; f < F; ++f) this->load_gradients(first_row, l, f, gradients[f]);
     }
-    for_each_slot<32 * bins_per_lane>([&](int bin) { shared.counts[bin] = 0; });
+    clear_words<threads>(shared.counts, slices.count() + 1);
 
-    u32 magnitudes[R] = {};
+    u32 magnitudes[R] = {}, largest = 0;
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       for (int f = 0; f < F; ++f)
         magnitudes[i] = greatest(magnitudes[i], bits_of(Base::magnitude(gradients[f][i], points[i], level)));
       const float fault = Base::position_fault(locate<Grid>(points[i], level));
-      if (magnitudes[i] != 0) magnitudes[i] = greatest(magnitudes[i], magnitude_bits(fault));
+      if (magnitudes[i] != 0) largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
     }
-    const TileBound bound = measure(shared, magnitudes, out.bounds + out.tile_at(r, tile));
-    const float factor = Config::floating ? 1.f : power_of_two(-bound.exponent());
+    const float bound = float_from_bits(block_max<threads>(largest, shared.exchange));
+    const int exponent = clamp_exponent(exponent_above(bound) - Item::value_bits);
+    if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
 
-    Record records[R][per_row];
-    u32 bins[R][per_row], ranks[R][per_row];
-    const u32 stray_bin = divide_up(region.n_entries, Format::slice_entries);
-    const int swapped = (thread_index() / row_threads * per_row + lane_index() % per_row) * Format::sides;
-    NGPNET_UNROLL
-    for (int i = 0; i < R; ++i) {
-      const Corners<D, S> corners(this->cell(first + i, points[i], level), swapped);
-      const auto flipped_at = [&](int k) {
-        return corners.entry(level, Grid::hash, k) ^ corners.entry(level, Grid::hash, k + Format::sides - 1);
-      };
+    // Calls visit(i, corners, k, entry, flipped) for each record. Its first corner is row i's corner k.
+    const auto for_each_record = [&](const auto& visit) {
+      const int swapped = thread_index() / row_threads * per_row + lane_index() * sides % per_row;
       NGPNET_UNROLL
-      for (int j = 0; j < per_row; ++j) {
-        const int k = j * Format::sides;
-        // The hash flips the same bits in all of a cell's pairs.
-        const u32 entry = corners.entry(level, Grid::hash, k), flipped = flipped_at(Config::levels_are_hashed ? 0 : k);
-        float values[Format::n_values] = {};
+      for (int i = 0; i < R; ++i) {
+        if (magnitudes[i] == 0) continue;
+        const Cell<D, S> cell = this->cell(first_row + i, points[i], level);
+        const Corners<D, S> corners(cell, swapped | (Item::splits && primal(cell.weight[0]) > .5f));
+        const auto entry = [&](int k) { return corners.entry(level, Grid::hash, k); };
+        const auto is_pair = [&](int k) { return sides == 2 && Slices::can_pair(entry(k) ^ entry(k + 1)); };
+        bool all_are_pairs = true;
         NGPNET_UNROLL
-        for (int v = 0; v < (Format::splits ? F : Format::sides * F); ++v) {
-          values[v] = highest_order(corners.weighted(factor * gradients[v % F][i], k + v / F, Format::splits));
+        for (int k = 0; k < per_row; k += sides) {
+          visit(i, corners, k, entry(k), is_pair(k) ? entry(k) ^ entry(k + 1) : 0);
+          all_are_pairs &= is_pair(k);
         }
-        records[i][j] = Format::pack(entry, flipped, primal(corners.weights[0][1]), values);
-        u32 bin = (entry - region.first_entry) / Format::slice_entries;
-        if (!Format::can_pair(flipped)) records[i][j][0] = (first_in_tile + i) << 8 | (k ^ swapped), bin = stray_bin;
-
-        const bool is_inside =
-            Config::regions_are_whole ||
-            least(entry - region.first_entry, (entry ^ flipped) - region.first_entry) < region.n_entries;
-        if (magnitudes[i] == 0 || !is_inside) bin = stray_bin + 1 + lane_index();
-        bins[i][j] = bin, ranks[i][j] = atomic_add(shared.counts + bin, 1u);
+        if (sides == 1 || all_are_pairs) continue;
+        NGPNET_UNROLL
+        for (int k = 0; k < per_row; k += 2) {
+          if (!is_pair(k)) visit(i, corners, k + 1, entry(k + 1), 0);
+        }
       }
-    }
+    };
+
+    for_each_record([&](int, const auto&, int, u32 entry, u32) { atomic_add(shared.counts + slices.slice_of(entry), 1u); });
     sync_block();
-    if (thread_index() < 32) count_to_places(shared.counts + lane_index() * bins_per_lane);
+    const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
     sync_block();
 
-    NGPNET_UNROLL
-    for (int k = 0; k < R * per_row; ++k)
-      ranks[k / per_row][k % per_row] += shared.counts[bins[k / per_row][k % per_row]];
-    NGPNET_UNROLL
-    for (int k = 0; k < R * per_row; ++k)
-      shared.sorted[ranks[k / per_row][k % per_row]] = records[k / per_row][k % per_row];
-    Span* spans = out.spans_of(r, 0) + tile;
-    for_each_slot<Config::most_slices + 1>([&](u32 bin) {
-      if (bin <= stray_bin)
-        spans[bin * out.n_tiles] = {u16(shared.counts[bin]), u16(shared.counts[bin + 1] - shared.counts[bin])};
+    for_each_record([&](int i, const Corners<D, S>& corners, int k, u32 entry, u32 flipped) {
+      const u32 place = atomic_add(shared.counts + slices.slice_of(entry), 1u);
+      const float factor = Config::floating ? 1.f : power_of_two(-exponent);
+      const bool is_faint =
+          !Config::floating && float_from_bits(magnitudes[i]) * factor < power_of_two(Item::value_bits - Item::faint_bits);
+      float values[Item::n_values] = {};
+      NGPNET_UNROLL
+      for (int f = 0; f < F; ++f) {
+        const S gradient = gradients[f][i] * factor * (is_faint ? power_of_two(Item::faint_bits) : 1.f);
+        values[f] = highest_order(corners.weighted(gradient, k, Item::splits));
+        if constexpr (Item::splits) values[f] *= flipped ? 1.f : primal(corners.weights[0][k % 2]);
+        else if constexpr (sides == 2) values[F + f] = highest_order(corners.weighted(gradient, k | 1));
+      }
+      const float lesser = flipped ? primal(corners.weights[0][1]) : 0.f;
+      shared.sorted[place] = Item::pack(slices.slot_of(entry), flipped, is_faint, lesser, values);
     });
     sync_block();
 
     using Run = Vector<u32, 4>;
-    Run* to = reinterpret_cast<Run*>(out.records + out.tile_at(r, tile) * Format::capacity);
-    const int n_words = shared.counts[stray_bin + 1] * Format::n_words;
-    for_each_slot<Format::capacity * Format::n_words / 4>([&](int i) {
-      if (4 * i < n_words) to[i] = reinterpret_cast<const Run*>(shared.sorted)[i];
-    });
+    Run* const to = reinterpret_cast<Run*>(out.records + tile * Tiles::room);
+    NGPNET_UNROLL_BY(4)
+    for (int i = thread_index(); 4 * i < n_records * Item::n_words; i += threads)
+      to[i] = reinterpret_cast<const Run*>(shared.sorted)[i];
   }
 
- private:
-  template <int Count, class Visit> static NGPNET_FN void for_each_slot(const Visit& visit) {
+  // Replaces each count by the sum of those before it, which also goes to `starts`. Returns the sum of all.
+  static NGPNET_FN u32 counts_to_places(Shared& shared, int n_counts, u16* starts) {
+    constexpr int per_thread = round_up(divide_up(Tiles::n_starts, threads), 4);
+    using Four = Vector<u32, 4>;
+    const int first = thread_index() * per_thread;
+    Four counts[per_thread / 4];
+    u32 own = 0;
     NGPNET_UNROLL
-    for (int first = 0; first < Count; first += threads) {
-      if (first + threads <= Count || first + thread_index() < Count) visit(first + thread_index());
+    for (int i = 0; i < per_thread; i += 4) {
+      counts[i / 4] = first + i < n_counts ? *reinterpret_cast<const Four*>(shared.counts + first + i) : Four{};
+      for (int k = 0; k < 4; ++k) own += counts[i / 4][k];
     }
-  }
-
-  // Stores the tile's bound, and returns it without its total. It is a barrier.
-  static NGPNET_FN TileBound measure(Shared& shared, const u32 (&magnitudes)[R], TileBound* to) {
-    u32 largest = 0;
-    float total = 0.f;
-    for (int i = 0; i < R; ++i) {
-      largest = greatest(largest, magnitudes[i]);
-      total = multiply_add(float_from_bits(magnitudes[i]), power_of_two(total_exponent), total);
+    Prefix prefix = block_prefix<threads>(own, shared.exchange);
+    NGPNET_UNROLL
+    for (int i = 0; i < per_thread; i += 4) {
+      if (first + i >= n_counts) break;
+      Four places;
+      for (int k = 0; k < 4; ++k) places[k] = prefix.before, prefix.before += counts[i / 4][k];
+      *reinterpret_cast<Four*>(shared.counts + first + i) = places;
+      *reinterpret_cast<Vector<u32, 2>*>(starts + first + i) = {places[0] | places[1] << 16, places[2] | places[3] << 16};
     }
-    largest = warp_max(largest), total = sum_over_lanes(thread_index() < row_threads ? total : 0.f);
-    if (lane_index() == 0) shared.largest[thread_index() / 32] = largest, shared.totals[thread_index() / 32] = total;
-    sync_block();
-
-    const bool is_warp = lane_index() < threads / 32;
-    const TileBound bound = {float_from_bits(warp_max(is_warp ? shared.largest[lane_index()] : 0)), 0.f};
-    if (thread_index() < 32) {
-      total = sum_over_lanes(is_warp ? shared.totals[lane_index()] : 0.f);
-      if (lane_index() == 0) *to = {bound.largest, total};
-    }
-    return bound;
-  }
-
-  static NGPNET_FN void count_to_places(u32* own) {
-    u32 total = 0;
-    for (int i = 0; i < bins_per_lane; ++i) total += own[i];
-    u32 place = sum_of_lower_lanes(total);
-    for (int i = 0; i < bins_per_lane; ++i) {
-      const u32 count = own[i];
-      own[i] = place;
-      place += count;
-    }
+    return prefix.total;
   }
 };
 

@@ -21,12 +21,23 @@ enum class Leg { Whole, Down, Up };
 
 NGPNET_FN Quad& quad_at(float* values, u64 first) { return *reinterpret_cast<Quad*>(values + first); }
 
+NGPNET_FN bool is_zero(const Quad& q) { return q[0] == 0.f && q[1] == 0.f && q[2] == 0.f && q[3] == 0.f; }
+
+// What a stage may say, to be spared work: that a table's zero gradients change nothing, and what `update` will load.
+struct NoHints {
+  NGPNET_FN bool ignores_zeros() const { return false; }
+  NGPNET_FN void prefetch(u64) const {}
+};
+
 // Every stage is made from its buffers and its turn, has `update<Leg>(first, gradients)`, and says
 // whether it `averages`. Its settings lie `SettingsOffset` bytes into the state block.
 template <class Stage> struct StageTree {
   Stage root;
 
   NGPNET_FN explicit StageTree(const OptimizerBuffers& buffers) : root(buffers, root_turn(*buffers.state)) {}
+
+  NGPNET_FN bool ignores_zeros() const { return root.ignores_zeros(); }
+  NGPNET_FN void prefetch(u64 first) const { root.prefetch(first); }
 
   template <Leg L = Leg::Whole> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     root.template update<L>(first, gradients);
@@ -44,12 +55,20 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   NGPNET_FN AdamStage(const OptimizerBuffers& buffers, Turn turn)
       : buffers(buffers), rule(buffers.state->settings<AdamSettings>(SettingsOffset), turn) {}
 
+  NGPNET_FN bool ignores_zeros() const { return !rule.moves(rule.settings.tables, 0.f); }
+
+  NGPNET_FN void prefetch(u64 first) const {
+    prefetch_to_l2(buffers.params + first);
+    prefetch_to_l2(buffers.array<float>(ArraysOffset) + first);
+    prefetch_to_l2(buffers.array<float>(ArraysOffset + 4) + first);
+    prefetch_to_l2(buffers.array<Count>(ArraysOffset + 8) + first);
+  }
+
   // `first` is a multiple of 4. A group in which nothing moves touches no memory.
   template <Leg L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     if (L == Leg::Up) return;
     if (first >= buffers.n_network_params) {
-      const bool any = gradients[0] != 0.f || gradients[1] != 0.f || gradients[2] != 0.f || gradients[3] != 0.f;
-      if (rule.moves(rule.settings.tables, float(any))) update_group(first, gradients, 0);
+      if (rule.moves(rule.settings.tables, float(!is_zero(gradients)))) update_group(first, gradients, 0);
     } else {
       update_group(first, gradients, int(least<u64>(buffers.n_network_params - first, 4)));
     }
@@ -81,7 +100,7 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   }
 };
 
-template <int SettingsOffset, int ArraysOffset> struct SGDStage {
+template <int SettingsOffset, int ArraysOffset> struct SGDStage : NoHints {
   static constexpr bool averages = false;
   float* params;
   SGDSettings settings;
@@ -100,7 +119,7 @@ template <int SettingsOffset, int ArraysOffset> struct SGDStage {
 };
 
 // Novograd or Shampoo: leaves its gradients and its turn for kernels/update_blocks.cuh.
-template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
+template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage : NoHints {
   static constexpr bool averages = false;
   OptimizerBuffers buffers;
   Turn turn;
@@ -116,7 +135,7 @@ template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
 };
 
 // For the parameters that a Composite gives to no child.
-template <int SettingsOffset, int ArraysOffset> struct FrozenStage {
+template <int SettingsOffset, int ArraysOffset> struct FrozenStage : NoHints {
   static constexpr bool averages = false;
 
   NGPNET_FN FrozenStage(const OptimizerBuffers&, Turn) {}

@@ -1,101 +1,115 @@
 // The gradient of a large level takes two kernels, and these records pass between them. The table is
-// cut into *slices* that fit in shared memory. `Bin` sorts each tile's records by slice, and
-// `SumBinned` gives each slice to one block.
+// dealt out to *slices*. `Bin` sorts the records of each tile of rows by slice, and `SumBinned` gives each
+// slice to one block.
 //
-// A record serves the two corners that differ on axis 0, whose entries are nearly always in one slice.
-// Where they are not, it is a *stray*: it names only its row, goes to a last bin that every slice
-// reads, and is worked out again there. So a tile always has room for its records.
+// A record serves the two corners that differ on axis 0, whose entries are nearly always neighbours. Where
+// they are not, each corner gets a record of its own. So a tile has room for twice its usual records.
 #pragma once
 
 #include "kernels/scatter.cuh"
-#include "tile/integer_sums.cuh"
 
 namespace ngpnet {
 
-// A level, or as much of it as one tile can count slices for.
-struct Region {
-  int level;
-  u32 first_entry, n_entries;
-  u32 first_slice;  // counting those of all earlier regions
-};
+// Deals a table's runs of consecutive entries out to 2^bits slices, starting each round at another slice.
+// So the entries near a face, a line or a surface belong to many slices, and not all to one.
+template <class Config> struct Slicing {
+  static constexpr int run_bits = Config::run_bits;
+  static constexpr u32 run_entries = 1u << run_bits;
+  int bits;
 
-// Of the magnitudes of a tile's rows. Its float16 values are stored over 2^exponent().
-struct TileBound {
-  float largest;
-  float total;  // times 2^total_exponent
+  // A smaller batch has fewer slices, and touches less of each.
+  NGPNET_FN explicit Slicing(int rows)
+      : bits(least(greatest(bits_to_count(divide_up(greatest(rows, 1), Config::rows_per_slice)), Config::least_slice_bits),
+                   Config::most_slice_bits)) {}
 
-  NGPNET_FN int exponent() const { return clamp_exponent(exponent_above(largest) - 15); }
-};
+  NGPNET_FN u32 count() const { return 1u << bits; }
+  NGPNET_FN u32 slice_of(u32 entry) const { return (entry >> run_bits ^ round_of(entry)) & (count() - 1); }
 
-// Where a bin's records lie within their tile.
-struct Span {
-  u32 first : 16, count : 16;
-};
+  // An entry's *slot* is its number within its slice. The last run of slots may lie past the table's end.
+  NGPNET_FN u32 slot_of(u32 entry) const { return round_of(entry) << run_bits | entry % run_entries; }
+  NGPNET_FN u32 n_slots(u32 table_size) const { return (round_of(table_size - 1) + 1) << run_bits; }
 
-template <class Config> struct Records {
-  using Rule = Scatter<Config>;
-  using Value = Choose<Config::floating, float, Half>;
-  static constexpr int F = Rule::F, sides = Config::paired ? 2 : 1, per_row = Rule::corners / sides;
-  static constexpr u32 slice_entries = 1u << Config::slice_bits;
-  // To first order, both corners take one value, split by the weight on axis 0.
-  static constexpr bool splits = Config::paired && Rule::parts == 1 && !Config::floating;
-  static constexpr int n_values = round_up<int>(splits ? F : sides * F, 4 / sizeof(Value));
-  static constexpr int n_words = 1 + n_values * sizeof(Value) / 4, capacity = Config::tile_rows * per_row;
-  static constexpr float whole_weight = 32767.f;
-
-  // Word 0, from the low bits: the first corner's slot (13 bits); how many low bits the second's differs in
-  // (4 bits), since both an increment and the hash flip a run of them; the second's weight (15 bits).
-  using Record = Vector<u32, n_words>;
-
-  Record* records;    // [region][tile][capacity]
-  Span* spans;        // [slice, with a last one per region for its strays][tile]
-  TileBound* bounds;  // [region][tile]
-  int first_region;   // the launch covers a run of regions, and the arrays count from its first
-  int n_tiles;        // as laid out, even if `Batch::limit` leaves some empty
-
-  NGPNET_FN Span* spans_of(int region, u32 slice) const {
-    const u32 before =
-        Config::region(region).first_slice - Config::region(first_region).first_slice + (region - first_region);
-    return spans + (before + slice) * n_tiles;
+  NGPNET_FN u32 entry_at(u32 slice, u32 slot) const {
+    const u32 round = slot >> run_bits;
+    return (round << bits | ((slice ^ round) & (count() - 1))) << run_bits | slot % run_entries;
   }
-  NGPNET_FN int tile_at(int region, int tile) const { return (region - first_region) * n_tiles + tile; }
 
-  // `flipped` is the exclusive or of the two corners' entries.
-  static NGPNET_FN bool can_pair(u32 flipped) { return (flipped & ((flipped + 1) | -slice_entries)) == 0; }
+  // Whether two entries, whose exclusive or is `flipped`, can share a record. Both an increment and the
+  // hash flip the lowest few bits.
+  static NGPNET_FN bool can_pair(u32 flipped) { return flipped - 1 < run_entries - 1 && (flipped & (flipped + 1)) == 0; }
 
-  static NGPNET_FN Record pack(u32 first, u32 flipped, float weight, const float (&values)[n_values]) {
+ private:
+  NGPNET_FN u32 round_of(u32 entry) const { return entry >> (run_bits + bits); }
+};
+
+// Word 0 holds, from the low bits:
+//   the first corner's slot
+//   4 bits   how many low bits the second corner's slot differs in, or 0 if there is none
+//   1 bit    whether the row is faint
+//   12 bits  if the record `splits`, the second corner's weight: a float with 3 bits of exponent
+// The other words hold values. Those in float16 count units of 2^(the tile's exponent), or for a faint row units
+// that are 2^faint_bits times smaller.
+template <class Config> struct Record {
+  using Value = Choose<Config::floating, float, Half>;
+  static constexpr int F = Config::Grid::n_features, sides = Config::paired ? 2 : 1;
+  // To first order, both corners take one value, split by their weights on axis 0. The second's is the lesser.
+  static constexpr bool splits = Config::splits;
+  static constexpr int n_values = round_up<int>(splits ? F : sides * F, 4 / sizeof(Value));
+  static constexpr int n_words = 1 + n_values * sizeof(Value) / 4, slot_bits = splits ? 15 : 27;
+  static constexpr int value_bits = 15, faint_bits = 20;
+  static constexpr float weight_unit = 0x1p119f;  // brings the exponent of 1/2 down to 7
+
+  Vector<u32, n_words> words;
+
+  static NGPNET_FN Record pack(u32 slot, u32 flipped, bool is_faint, float weight, const float (&values)[n_values]) {
     Record record;
-    u32 pairing = count_ones(flipped) << 13;
-    if constexpr (splits) pairing |= bits_of(multiply_add(weight, whole_weight, 0x1p23f)) << 17;
-    record[0] = first % slice_entries | pairing;
+    record.words[0] = slot | count_ones(flipped) << slot_bits | u32(is_faint) << (slot_bits + 4);
+    if constexpr (splits) record.words[0] |= (bits_of(weight * (1.f / weight_unit)) + 0x2000u) >> 14 << 20;
     NGPNET_UNROLL
     for (int i = 1; i < n_words; ++i) {
-      if constexpr (is_float<Value>) record[i] = bits_of(values[i - 1]);
-      else record[i] = pack_pair<Half>(values[2 * i - 2], values[2 * i - 1]);
+      if constexpr (is_float<Value>) record.words[i] = bits_of(values[i - 1]);
+      else record.words[i] = pack_pair<Half>(values[2 * i - 2], values[2 * i - 1]);
     }
     return record;
   }
 
-  // Calls add(feature, slot, factor * value) for all that a record holds, from side `first_side` on.
-  template <class Add>
-  static NGPNET_FN void unpack(const Record& record, float factor, bool first_side, const Add& add) {
-    const auto value = [&](int i) {
-      if constexpr (is_float<Value>) return float_from_bits(record[1 + i]);
-      else return unpack_pair<Half>(record[1 + i / 2])[i % 2];
-    };
-    const u32 flipped = (1u << (record[0] >> 13 & 15)) - 1;
-    const float upper = float(record[0] >> 17) * (factor * (1.f / whole_weight));
+  // Calls visit(slot, values) for each corner, with F values times `factor`. Neighbouring lanes start at
+  // opposite corners, or rows in one cell would queue for one word of shared memory.
+  template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
+    const u32 flipped = sides == 2 ? (1u << (words[0] >> slot_bits & 15)) - 1 : 0;
+    if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);
+    const float lesser = float_from_bits(words[0] >> 20 << 14) * weight_unit * factor;
     NGPNET_UNROLL
     for (int k = 0; k < sides; ++k) {
-      const bool second = sides == 2 && first_side != bool(k);
-      const u32 slot = (record[0] ^ (second ? flipped : 0)) & (slice_entries - 1);
+      if (k == 1 && flipped == 0) break;
+      const bool second = flipped != 0 && lane_index() % 2 != k;
+      float values[F];
       NGPNET_UNROLL
       for (int f = 0; f < F; ++f) {
-        if constexpr (splits) add(f, slot, (second ? upper : factor - upper) * value(f));
-        else add(f, slot, factor * (second ? value((sides - 1) * F + f) : value(f)));
+        if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * value(f);
+        else values[f] = factor * (second ? value((sides - 1) * F + f) : value(f));
       }
+      visit((words[0] ^ (second ? flipped : 0)) & ((1u << slot_bits) - 1), values);
     }
   }
+
+ private:
+  NGPNET_FN float value(int i) const {
+    if constexpr (is_float<Value>) return float_from_bits(words[1 + i]);
+    else return unpack_pair<Half>(words[1 + i / 2])[i % 2];
+  }
+};
+
+// What one launch of `Bin` leaves. Its arrays count the launch's tiles: [level][tile].
+template <class Config> struct BinnedTiles {
+  static constexpr int room = Config::tile_rows * Scatter<Config>::corners;
+  static constexpr int n_starts = round_up((1 << Config::most_slice_bits) + 1, 4);
+  static constexpr u8 not_finite = 255;
+
+  Record<Config>* records;  // [tile][room], sorted by slice
+  u16* starts;              // [tile][n_starts]: where each slice's records start, and where the last one's end
+  u8* exponents;            // [tile]: plus 127, as in a float
+  int first_level, n_levels;  // the launch takes Config::level(i) for so many i
 };
 
 }  // namespace ngpnet

@@ -1,129 +1,149 @@
 // Sums one slice's records from all tiles (see records.cuh), and hands the finished gradient to the sink.
+//
+// Sums are kept for *groups* of parameters: four, or all of a wider entry's. Where shared memory cannot hold
+// all of a slice's groups, it holds those that the batch touches, by their rank. The planner sizes slices so
+// that these usually fit; otherwise they take several turns.
 #pragma once
 
-#include "kernels/records.cuh"
 #include "kernels/sinks.cuh"
+#include "kernels/slice_records.cuh"
+#include "tile/integer_sums.cuh"
+#include "tile/ranked_set.cuh"
 
 namespace ngpnet {
 
-template <class Config> struct SumBinned : Scatter<Config> {
-  using Base = Scatter<Config>;
+template <class Config> struct SumBinned {
   using Grid = typename Config::Grid;
-  using S = typename Base::S;
-  using Format = Records<Config>;
-  using Record = typename Format::Record;
-  static constexpr int F = Base::F, threads = Config::threads, slice_entries = Format::slice_entries;
-  // Each feature has its own run of slots. The gap spreads an entry's features over the banks.
-  static constexpr int pitch = slice_entries + 4;
-  using Table = IntegerSums<Config::floating, threads, F * pitch>;
+  using Records = SliceRecords<Config>;
+  using Item = Record<Config>;
+  static constexpr int F = Grid::n_features, threads = Config::threads;
+  static constexpr u32 group_size = greatest(F, 4), capacity = Config::capacity;
+  // Each of a group's parameters has its own run of sums. The gap spreads a group over the banks.
+  static constexpr u32 pitch = capacity + 4;
+  using Sums = Choose<Config::floating, FloatingSums<threads, group_size * pitch>, WideSums<threads, group_size * pitch>>;
 
-  Format in;
+  Batch batch;
+  int active_levels;
+  BinnedTiles<Config> in;
   typename Config::Sink sink;
 
-  NGPNET_FN void run() {
-    in.n_tiles = divide_up(this->batch.rows, Config::tile_rows);
-    // The regions that were binned last come first, while their records are still in L2.
-    const u32 index = Config::region(in.first_region).first_slice + block_count() - 1 - block_index();
-    const int r = last_at_most<Config::n_regions>(index, [](int i) { return Config::region(i).first_slice; });
-    const Region region = Config::region(r);
-    const u32 slice = index - region.first_slice, first_entry = region.first_entry + slice * slice_entries;
-    const int n_tiles = region.level < this->active_levels ? in.n_tiles : 0;
-    const Span* spans = in.spans_of(r, slice);
-    const Span* strays = in.spans_of(r, divide_up<u32>(region.n_entries, slice_entries));
-    const TileBound* bounds = in.bounds + in.tile_at(r, 0);
-    const u32 first_param = Grid::level(region.level).offset + first_entry * F;
-    const int n_params = least<u32>(region.n_entries - slice * slice_entries, slice_entries) * F;
-    Table sums(shared_memory() + 128, F * pitch);
+  struct Shared {
+    Sums sums;
+    typename Records::Spans spans;
+    RankedSet<threads, Config::most_groups> touched;
+    Choose<(Config::most_groups > 1 << 16), u32, u16> by_rank[capacity];
+    u32 exchange[32];
+  };
+  static_assert(sizeof(Shared) <= Config::shared_bytes);
 
-    if constexpr (Table::needs_bound) {
-      u32 largest = 0;
-      float total = 0.f;
-      NGPNET_ROLLED
-      for (int tile = thread_index(); tile < n_tiles; tile += threads) {
-        const TileBound bound = bounds[tile];
-        const int count = spans[tile].count + strays[tile].count;
-        if (count > 0) largest = greatest(largest, bits_of(bound.largest));
-        total += count > 0 ? fminf(bound.total, bound.largest * power_of_two(total_exponent) * count) : 0.f;
-      }
-      // Rounding to float16 may have carried a value just past the largest.
-      largest = block_max<threads>(largest, shared_memory());
-      sums.bound(float_from_bits(largest < 0x7f000000u ? largest + 0x4000u : largest),
-                 block_sum<threads>(total, shared_memory()));
-    }
-
-    sums.accumulate([&](const auto& add_to_slot) {
-      const auto add = [&](int feature, u32 slot, float value) { add_to_slot(feature * pitch + slot, value); };
-      const int lane = thread_index() % lanes;
-      const Record* const first_tile = in.records + in.tile_at(r, 0) * Format::capacity;
-      const auto open = [&](int tile) {
-        Opening opening = {};
-        if (tile < n_tiles)
-          opening.span = spans[tile], opening.stray = strays[tile], opening.bound.largest = bounds[tile].largest;
-        const Record* first = first_tile + (tile * Format::capacity + opening.span.first + lane);
-        NGPNET_UNROLL
-        for (int k = 0; k < together; ++k) {
-          if (lane + k * lanes < opening.span.count) opening.records[k] = first[k * lanes];
-        }
-        return opening;
-      };
-      Opening next = open(thread_index() / lanes);
-      NGPNET_ROLLED
-      for (int tile = thread_index() / lanes; tile < n_tiles; tile += threads / lanes) {
-        const Opening opening = next;
-        const Span span = opening.span, stray = opening.stray;
-        const Record* records = first_tile + tile * Format::capacity;
-        const float factor = Config::floating ? 1.f : sums.factor * power_of_two(opening.bound.exponent());
-        next = open(tile + threads / lanes);
-        NGPNET_UNROLL
-        for (int k = 0; k < together; ++k) {
-          if (lane + k * lanes < span.count) Format::unpack(opening.records[k], factor, lane_index() % 2, add);
-        }
-        NGPNET_UNROLL_BY(2)
-        for (int i = lane + together * lanes; i < span.count; i += lanes) {
-          Format::unpack(Record(records[span.first + i]), factor, lane_index() % 2, add);
-        }
-        if constexpr (Config::paired) {
-          NGPNET_ROLLED
-          for (int i = lane; i < stray.count; i += lanes) {
-            const u32 name = records[stray.first + i][0];
-            add_stray(tile * Config::tile_rows + (name >> 8), name & 0xff, region.level, first_entry, sums.factor, add);
-          }
-        }
-      }
-    });
-
-    const auto writer = sink.open();
-    NGPNET_ROLLED
-    for (int first = 4 * thread_index(); first < n_params; first += 4 * threads) {
-      Quad gradient;
-      NGPNET_UNROLL
-      for (u32 i = 0; i < 4; ++i) gradient[i] = sums.total((first + i) % F * pitch + (first + i) / F);
-      writer.put(first_param + first, gradient, n_params - first);
-    }
+  NGPNET_FN void run() const {
+    const Slicing<Config> slices(batch.rows);
+    const int index = block_index() >> slices.bits, n_tiles = divide_up(batch.rows, Config::tile_rows);
+    if (index >= in.n_levels) return;
+    const int l = Config::level(in.first_level + index);
+    const u32 slice = block_index() & (slices.count() - 1);
+    const Worker worker = {
+        *this,
+        Grid::level(l),
+        slices,
+        slice,
+        slices.n_slots(Grid::level(l).size) * F / group_size,
+        {in, index * n_tiles, l < active_levels ? n_tiles : 0, slice, shared().spans, shared().exchange}};
+    worker.run();
   }
 
  private:
-  // A few lanes share a span. These are each one's first records, which are usually all.
-  static constexpr int lanes = Config::lanes_per_span, together = Config::records_in_flight;
-  struct Opening {
-    Span span, stray;
-    TileBound bound;
-    Record records[together];
-  };
+  static NGPNET_FN Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-  template <class Add>
-  NGPNET_FN void add_stray(int row, int corner, int l, u32 first_entry, float factor, const Add& add) const {
-    S point[Base::D];
-    this->inputs.load(row, Grid::first_input, point);
-    const Corners<Base::D, S> corners(this->cell(row, point, Grid::level(l)), corner);
-    for (int side = 0; side < 2; ++side) {
-      const u32 slot = corners.entry(Grid::level(l), Grid::hash, side) - first_entry;
-      if (slot >= slice_entries) continue;
-      for (int f = 0; f < F; ++f) {
-        add(f, slot, highest_order(corners.weighted(factor * this->gradients.at(row, Grid::column + l * F + f), side)));
-      }
+  struct Worker {
+    const SumBinned& kernel;
+    const Level& level;
+    Slicing<Config> slices;
+    u32 slice, n_groups;
+    Records records;
+
+    NGPNET_FN void run() const {
+      if (records.count == 0 && !kernel.sink.open().wants_zeros()) return;
+      const bool ranks = Config::most_groups > capacity && n_groups > capacity;
+      const u32 n_sums = ranks ? rank_touched_groups() : n_groups;
+      u32 first = 0;
+      NGPNET_ROLLED
+      do {
+        if (first > 0 || ranks) sync_block();
+        shared().sums.clear(group_size * pitch);
+        if (ranks) {
+          shared().touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
+            if (rank - first < capacity) shared().by_rank[rank - first] = group;
+          });
+        }
+        sync_block();
+        if (ranks) add_records<true>(first);
+        else add_records<false>(0);
+        deliver(ranks, first, least(n_sums - first, capacity));
+      } while ((first += capacity) < n_sums);
     }
-  }
+
+    NGPNET_FN u32 rank_touched_groups() const {
+      shared().touched.clear(n_groups);
+      sync_block();
+      records.for_each([&](const Item& item, u32) {
+        item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot * F / group_size); });
+      });
+      sync_block();
+      return shared().touched.count_members(n_groups, shared().exchange);
+    }
+
+    // The brightest tile's values are multiplied by 2 to this power: the most at which no sum can overflow.
+    NGPNET_FN int shift() const {
+      if constexpr (Config::floating) return 0;
+      else return Sums::total_bits - 1 - Item::value_bits - bits_to_count(greatest(records.count, 1u));
+    }
+
+    template <bool Ranks> NGPNET_FN void add_records(u32 first) const {
+      const int offset = shift() - records.greatest_exponent;
+      shared().sums.accumulate([&](const auto& add) {
+        records.for_each([&](const Item& item, u32 exponent) {
+          const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
+          item.for_each_corner(factor, [&](u32 slot, const float (&values)[F]) {
+            const u32 group = slot * F / group_size, at = Ranks ? shared().touched.rank(group) - first : group;
+            if (Ranks && at >= capacity) return;
+            NGPNET_UNROLL
+            for (int f = 0; f < F; ++f) add((slot * F % group_size + f) * pitch + at, values[f]);
+          });
+        });
+      });
+    }
+
+    // Sums [0, count) are those of the groups with ranks from `first` on.
+    NGPNET_FN void deliver(bool ranks, u32 first, u32 count) const {
+      constexpr u32 quads = group_size / 4;
+      const auto writer = kernel.sink.open();
+      const bool lists = ranks && !writer.wants_zeros();
+      // A tile's `not_finite` makes this infinite, and every total NaN or infinite.
+      const float unit = power_of_two(-shift()), scale = float_from_bits(records.greatest_exponent << 23);
+      const auto for_each_quad = [&](const auto& visit) {
+        NGPNET_ROLLED
+        for (u32 i = thread_index(); i < (lists ? count : n_groups) * quads; i += threads) {
+          const u32 group = lists ? shared().by_rank[i / quads] : i / quads, in_group = i % quads * 4;
+          const bool has_sums = lists || !ranks || shared().touched.contains(group);
+          const u32 at = lists || !ranks ? i / quads : shared().touched.rank(group) - first;
+          if (has_sums ? at >= count : first > 0) continue;
+          Quad gradient = {};
+          NGPNET_UNROLL
+          for (int k = 0; k < 4 && has_sums; ++k) {
+            gradient[k] = shared().sums.total((in_group + k) * pitch + at);
+            if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
+          }
+          const u32 param = slices.entry_at(slice, group * group_size / F) * F + in_group;
+          if (param < level.size * F) visit(level.offset + param, gradient, level.size * F - param);
+        }
+      };
+      if (Config::prefetches && writer.reads()) {
+        for_each_quad([&](u32 param, const Quad& gradient, int) { writer.prefetch(param, gradient); });
+      }
+      for_each_quad([&](u32 param, const Quad& gradient, int left) { writer.put(param, gradient, left); });
+    }
+  };
 };
 
 }  // namespace ngpnet

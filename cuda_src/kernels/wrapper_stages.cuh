@@ -12,12 +12,14 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct Exponential
 };
 
 // What the stages that keep inference weights have in common.
-template <int ArraysOffset, class Nested> struct Averaging {
+template <int ArraysOffset, class Nested> struct Averaging : NoHints {
   static constexpr bool averages = true;
   OptimizerBuffers buffers;
   Nested nested;
 
   NGPNET_FN Averaging(const OptimizerBuffers& buffers, Turn turn) : buffers(buffers), nested(below(buffers), turn) {}
+
+  NGPNET_FN void prefetch(u64 first) const { nested.prefetch(first); }
 
   static NGPNET_FN OptimizerBuffers below(const OptimizerBuffers& buffers) {
     return below_average(buffers, ArraysOffset, Nested::averages);
@@ -93,7 +95,7 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct LookaheadSt
   }
 };
 
-template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStage {
+template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStage : NoHints {
   static constexpr bool averages = Nested::averages;
   OptimizerBuffers buffers;
   BatchedRule rule;
@@ -121,7 +123,7 @@ template <int SettingsOffset, int ArraysOffset, class Nested> struct BatchedStag
 
 // Its settings are a `Slice` for each child. Children are made where they are needed, because all
 // of their settings together would not fit the registers.
-template <int SettingsOffset, int ArraysOffset, class... Children> struct CompositeStage {
+template <int SettingsOffset, int ArraysOffset, class... Children> struct CompositeStage : NoHints {
   static constexpr bool averages = (Children::averages || ...);
   OptimizerBuffers buffers;
   Turn turn;

@@ -72,6 +72,9 @@ NGPNET_FN int clamp_exponent(int e) { return least(greatest(e, lowest_exponent),
 // The least e with |x| < 2^e, for a normal x.
 NGPNET_FN int exponent_above(float x) { return int(bits_of(x) >> 23 & 0xff) - 126; }
 
+// The least e with count <= 2^e, for a count above 0.
+NGPNET_FN int bits_to_count(u32 count) { return 32 - leading_zeros(count - 1); }
+
 // 0 below float's normal range. `e` is at most 127.
 NGPNET_FN float power_of_two(int e) { return float_from_bits(u32(greatest(e + 127, 0)) << 23); }
 

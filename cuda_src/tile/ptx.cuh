@@ -42,12 +42,23 @@ template <class T> NGPNET_FN T shuffle_xor(T value, int mask) { return __shfl_xo
 template <class T> NGPNET_FN T shuffle_up(T value, int distance) { return __shfl_up_sync(~0u, value, distance); }
 NGPNET_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 NGPNET_FN u32 count_ones(u32 bits) { return __popc(bits); }
+NGPNET_FN u32 leading_zeros(u32 bits) { return __clz(bits); }
+NGPNET_FN i64 round_to_long(float x) { return __float2ll_rn(x); }
 
 NGPNET_FN u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);
 #else
   for (int mask = 1; mask < 32; mask *= 2) value = greatest(value, shuffle_xor(value, mask));
+  return value;
+#endif
+}
+
+NGPNET_FN u32 warp_or(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(~0u, value);
+#else
+  for (int mask = 1; mask < 32; mask *= 2) value |= shuffle_xor(value, mask);
   return value;
 #endif
 }
@@ -69,6 +80,7 @@ NGPNET_FN void let_next_kernel_start() {
 
 template <class T> NGPNET_FN T atomic_add(T* address, T value) { return atomicAdd(address, value); }
 template <class T> NGPNET_FN T atomic_max(T* address, T value) { return atomicMax(address, value); }
+NGPNET_FN u32 atomic_or(u32* address, u32 bits) { return atomicOr(address, bits); }
 NGPNET_FN void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // For data that is used once: it is the first to leave the caches. T is 4, 8 or 16 bytes, aligned.

@@ -42,4 +42,18 @@ template <int Threads> NGPNET_FN u32 block_max(u32 x, void* exchange) {
   return reduce_block<Threads>(x, static_cast<u32*>(exchange), [](u32 v) { return warp_max(v); });
 }
 
+struct Prefix {
+  u32 before, total;  // over the lower threads, and over all
+};
+
+template <int Threads> NGPNET_FN Prefix block_prefix(u32 x, void* exchange) {
+  u32* const by_warp = static_cast<u32*>(exchange);
+  const u32 in_warp = sum_of_lower_lanes(x);
+  if (lane_index() == 31) by_warp[thread_index() / 32] = in_warp + x;
+  sync_block();
+  const u32 own = lane_index() < Threads / 32 ? by_warp[lane_index()] : 0, lower = sum_of_lower_lanes(own);
+  sync_block();
+  return {shuffle(lower, thread_index() / 32) + in_warp, shuffle(lower + own, 31)};
+}
+
 }  // namespace ngpnet

@@ -1,172 +1,223 @@
 """Plans the gradient of large levels, in rounds of two kernels; see kernels/records.cuh."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
 
-from ngpnet.plan.builder import Arguments, constant, prefixed
-from ngpnet.plan.program import Blocks, Launch
+from ngpnet.plan.builder import BATCH, Arguments, constant, prefixed
+from ngpnet.plan.program import Argument, Blocks, Launch, Slot
 from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
-from ngpnet.plan.source import Constant, braced, make_launch, table
+from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
-MOST_SLICE_ENTRIES = 2**13  # what a record can address
-MOST_SLICES = 2048  # in a region
-ROUND_BYTES_PER_ROW = 1536  # of records, between one bin kernel and its sum
+RUN_BITS = 8  # a run of entries stays together in a slice
+SPLIT_SLOT_BITS = 15  # of a record that splits
+MOST_SLICE_BITS = 12
+MOST_TILES = 1024  # in a chunk
+ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
-ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size: a thread holds its records in registers
+ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64
 SUM_THREADS = 512
+SUM_BYTES = 2**16
+LINES_AHEAD = 3
+PREFETCHES = True
+IN_FLIGHT = 4
+FILL = 0.8
+
+
+def _bits_to_count(count: int) -> int:
+    return (max(count, 1) - 1).bit_length()
 
 
 @dataclass(frozen=True)
-class Format:
-    """The sizes of `Records`."""
+class Binning:
+    """The sizes of the records, tiles and slices of some of a grid's levels."""
 
-    paired: bool
-    per_row: int
-    record_bytes: int
-    capacity: int  # of a tile
-    slice_entries: int
+    scatter: Scatter
+    levels: list[int]
+
+    @cached_property
+    def entries(self) -> int:
+        return max(self.scatter.grid.levels[i].size for i in self.levels)
+
+    @property
+    def corners(self) -> int:
+        grid = self.scatter.grid
+        return 1 if grid.interpolation == "Nearest" else 1 << grid.n_inputs
+
+    @cached_property
+    def sides(self) -> int:
+        """The corners that a record usually serves."""
+        grid = self.scatter.grid
+        keeps_neighbours = grid.hash == "CoherentPrime" or not any(v.hashed for v in grid.levels)
+        return min(2 if keeps_neighbours else 1, self.corners)
+
+    @property
+    def splits(self) -> bool:
+        is_first_order = self.scatter.builder.job.parts == 1
+        has_room = self.entries <= 1 << (SPLIT_SLOT_BITS + MOST_SLICE_BITS)
+        return self.sides == 2 and is_first_order and has_room and not self.scatter.floating
+
+    @property
+    def record_bytes(self) -> int:
+        n_values = self.scatter.grid.n_features * (1 if self.splits else self.sides)
+        return 4 + (4 * n_values if self.scatter.floating else round_up(2 * n_values, 4))
 
     @property
     def tile_rows(self) -> int:
-        return self.capacity // self.per_row
+        usual = TILE_RECORDS if self.record_bytes == 8 else WIDE_TILE_RECORDS
+        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_starts - EXCHANGE_BYTES
+        fitting = floor_power_of_two(room // (self.corners * self.record_bytes))
+        return min(usual * self.sides // self.corners, fitting, 1024)
 
     @property
-    def constants(self) -> dict[str, Constant]:
-        slice_bits = self.slice_entries.bit_length() - 1
-        return {"paired": self.paired, "slice_bits": slice_bits, "tile_rows": self.tile_rows}
+    def tile_bytes(self) -> int:
+        return self.tile_rows * self.corners * self.record_bytes
 
+    @property
+    def group_size(self) -> int:
+        """The parameters whose sums a block keeps or omits together."""
+        return max(self.scatter.grid.n_features, 4)
 
-class Regions:
-    """The levels, cut so that none has more than MOST_SLICES slices."""
+    @property
+    def group_bytes(self) -> int:
+        return self.group_size * (12 if self.scatter.floating else 8)
 
-    def __init__(self, scatter: Scatter, levels: list[int], slice_entries: int) -> None:
-        length = MOST_SLICES * slice_entries
-        sizes = {i: scatter.grid.levels[i].size for i in levels}
-        rows = [
-            (i, first, min(length, size - first))
-            for i, size in sizes.items()
-            for first in range(0, size, length)
-        ]
-        slices = [divide_up(n_entries, slice_entries) for _, _, n_entries in rows]
-        self.count, self.most_slices = len(rows), max(slices)
-        self.first_slices = [0, *accumulate(slices)]
-        self.are_whole = len(rows) == len(levels)
-        self.are_hashed = all(scatter.grid.levels[i].hashed for i in levels)
-        self.table = table(
-            "Region", "regions", (braced(*row, self.first_slices[i]) for i, row in enumerate(rows))
+    @property
+    def capacity(self) -> int:
+        """The groups that a block has sums for."""
+        budget = min(SUM_BYTES * (1.5 if self.scatter.floating else 1), self.scatter.builder.limits.shared_bytes // 2)
+        return int(budget) // self.group_bytes // 32 * 32
+
+    @property
+    def rows_per_slice(self) -> int:
+        """So many rows leave a slice's block some sums to spare, however they lie."""
+        entries_per_group = self.group_size // self.scatter.grid.n_features
+        groups_per_row = self.corners // self.sides * (1 + (self.sides - 1) / entries_per_group)
+        return max(int(FILL * self.capacity / groups_per_row), 1)
+
+    @cached_property
+    def least_slice_bits(self) -> int:
+        """Records must address a slice, and the blocks should fill the card."""
+        addressable = _bits_to_count(self.entries) - SPLIT_SLOT_BITS
+        blocks = 2 * self.scatter.builder.limits.multiprocessors
+        filling = min(_bits_to_count(blocks // len(self.levels)), _bits_to_count(self.entries) - RUN_BITS)
+        return min(max(addressable, filling, 0), MOST_SLICE_BITS)
+
+    @cached_property
+    def most_slice_bits(self) -> int:
+        """More slices gain nothing once a block has sums for all of one."""
+        bits = self.least_slice_bits
+        while bits < MOST_SLICE_BITS and self.groups(bits) > self.capacity and self.entries >> bits > 1 << RUN_BITS:
+            bits += 1
+        return bits
+
+    @property
+    def n_starts(self) -> int:
+        return round_up((1 << self.most_slice_bits) + 1, 4)
+
+    def groups(self, slice_bits: int) -> int:
+        """Of a slice."""
+        slots = round_up(divide_up(self.entries, 1 << slice_bits), 1 << RUN_BITS)
+        return slots * self.scatter.grid.n_features // self.group_size
+
+    def config(self, types: dict[str, str], **more: Constant) -> str:
+        return table("int", "levels", map(str, self.levels)) + self.scatter.config(
+            types,
+            {"int level(int i)": "levels[i]"},
+            paired=self.sides == 2,
+            splits=self.splits,
+            tile_rows=self.tile_rows,
+            run_bits=RUN_BITS,
+            rows_per_slice=self.rows_per_slice,
+            least_slice_bits=self.least_slice_bits,
+            most_slice_bits=self.most_slice_bits,
+            **more,
         )
-        self.accessor = {"Region region(int i)": "regions[i]"}
 
 
 def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = False) -> list[Launch]:
     """With `shares_card`, the first sum runs beside a launch that the caller puts before it."""
-    builder, form = scatter.builder, _format(scatter)
-    regions = Regions(scatter, levels, form.slice_entries)
-    most_per_round = max(ROUND_BYTES_PER_ROW // (form.per_row * form.record_bytes), 1)
-    per_round = divide_up(regions.count, divide_up(regions.count, most_per_round))
-    tile_bytes = {
-        "records": form.capacity * form.record_bytes,
-        "spans": 4 * (regions.most_slices + 1),
-        "bounds": 8,
-    }
+    builder, binning = scatter.builder, Binning(scatter, levels)
+    builder.row_limits.append(MOST_TILES * binning.tile_rows)
+    most_per_round = max(ROUND_BYTES_PER_ROW * binning.tile_rows // binning.tile_bytes, 1)
+    per_round = divide_up(len(levels), divide_up(len(levels), most_per_round))
+    sizes = {"records": binning.tile_bytes, "starts": 2 * binning.n_starts, "exponents": 1}
     arrays = {
-        name: builder.scratch.per_group(per_round * size, form.tile_rows)
-        for name, size in tile_bytes.items()
+        name: builder.scratch.per_group(per_round * size, binning.tile_rows)
+        for name, size in sizes.items()
     }
     launches = []
-    for first in range(0, regions.count, per_round):
-        end = min(first + per_round, regions.count)
-        records = arrays | {"first_region": constant(first)}
-        tiles = Blocks(per_group=end - first, group_rows=form.tile_rows)
-        slices = Blocks(fixed=regions.first_slices[end] - regions.first_slices[first])
+    for first in range(0, len(levels), per_round):
+        count = min(per_round, len(levels) - first)
+        tiles = arrays | {"first_level": constant(first), "n_levels": constant(count)}
         launches += [
-            _bin(scatter, form, regions, records, tiles),
-            _sum(scatter, form, regions, records, slices, shares_card and first == 0),
+            _bin(binning, tiles, count),
+            _sum(binning, tiles, count, shares_card and first == 0),
         ]
     return launches
 
 
-def _format(scatter: Scatter) -> Format:
-    grid, budget = scatter.grid, scatter.builder.limits.shared_bytes // 2
-    keeps_neighbours = grid.hash == "CoherentPrime" or not any(v.hashed for v in grid.levels)
-    paired = keeps_neighbours and grid.interpolation != "Nearest"
-    per_row = 1 if grid.interpolation == "Nearest" else 2**grid.n_inputs // (2 if paired else 1)
-    splits = paired and scatter.builder.job.parts == 1 and not scatter.floating
-    n_values = grid.n_features * (2 if paired and not splits else 1)
-    record_bytes = 4 + (4 * n_values if scatter.floating else round_up(2 * n_values, 4))
-    most_records = min(TILE_RECORDS if record_bytes == 8 else WIDE_TILE_RECORDS, 1024 * per_row)
-    capacity = min(most_records, floor_power_of_two(budget // record_bytes))
-    slice_entries = floor_power_of_two(budget // (grid.n_features * scatter.slot_bytes))
-    return Format(paired, per_row, record_bytes, capacity, min(slice_entries, MOST_SLICE_ENTRIES))
-
-
-def _bin(
-    scatter: Scatter, form: Format, regions: Regions, records: Arguments, blocks: Blocks
-) -> Launch:
-    rows_per_thread = 1 if form.per_row > 4 else ROWS_PER_THREAD.get(form.record_bytes, 1)
-    threads = form.capacity // (min(form.per_row, 4) * rows_per_thread)
-    bins_per_lane = divide_up(regions.most_slices + 1 + 32, 32) | 1
-    shared_bytes = form.capacity * form.record_bytes + 32 * 4 * (bins_per_lane + 2)
-    config = scatter.config(
-        {},
-        regions.accessor,
-        **form.constants,
-        threads=threads,
-        rows_per_thread=rows_per_thread,
-        most_slices=regions.most_slices,
-        levels_are_hashed=regions.are_hashed,
-        regions_are_whole=regions.are_whole,
+def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
+    per_row = binning.corners // binning.sides
+    rows_per_thread = 1 if per_row > 4 else ROWS_PER_THREAD.get(binning.record_bytes, 1)
+    threads = binning.tile_rows * divide_up(per_row, 4) // rows_per_thread
+    shared_bytes = binning.tile_bytes + 4 * binning.n_starts + EXCHANGE_BYTES
+    config = binning.config(
+        {}, threads=threads, rows_per_thread=rows_per_thread, shared_bytes=shared_bytes
     )
     return make_launch(
         "bin",
         "Bin",
-        regions.table + config,
-        scatter.arguments | prefixed("out", records),
+        config,
+        binning.scatter.arguments | prefixed("out", tiles),
         threads=threads,
-        blocks=blocks,
+        blocks=Blocks(per_group=n_levels, group_rows=binning.tile_rows),
         shared_bytes=shared_bytes,
-        blocks_per_multiprocessor=_resident(scatter, threads * BIN_REGISTERS, shared_bytes),
+        blocks_per_multiprocessor=_resident(binning, threads * BIN_REGISTERS, shared_bytes),
     )
 
 
-def _sum(
-    scatter: Scatter,
-    form: Format,
-    regions: Regions,
-    records: Arguments,
-    blocks: Blocks,
-    beside_previous: bool,
-) -> Launch:
-    sink = scatter.builder.job.sink
-    n_slots = scatter.grid.n_features * (form.slice_entries + 4)
-    shared_bytes = EXCHANGE_BYTES + n_slots * scatter.slot_bytes
-    usual_span = form.capacity // regions.most_slices
-    config = scatter.config(
+def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: bool) -> Launch:
+    sink, capacity = binning.scatter.builder.job.sink, binning.capacity
+    most_groups = binning.groups(binning.least_slice_bits)
+    sums, spans = (capacity + 4) * binning.group_bytes, 8 * (MOST_TILES + 32)
+    touched = 8 * divide_up(most_groups, 32) + capacity * (4 if most_groups > 2**16 else 2)
+    shared_bytes = round_up(sums + spans + touched + EXCHANGE_BYTES, 16)
+    config = binning.config(
         {"Sink": sink.type_name},
-        regions.accessor,
-        **form.constants,
         threads=SUM_THREADS,
-        n_regions=regions.count,
-        lanes_per_span=min(max(floor_power_of_two(usual_span // 4), 2), 32),
-        records_in_flight=5 if form.record_bytes <= 12 else 2,
+        capacity=capacity,
+        most_groups=most_groups,
+        most_tiles=MOST_TILES,
+        records_in_flight=IN_FLIGHT if binning.record_bytes <= 12 else 2,
+        lines_ahead=LINES_AHEAD,
+        prefetches=PREFETCHES,
+        shared_bytes=shared_bytes,
     )
+    # The kernel rounds the number of slices up to a power of two, and its spare blocks end at once.
+    blocks = Blocks(
+        fixed=n_levels << binning.least_slice_bits,
+        per_group=2 * n_levels,
+        group_rows=binning.rows_per_slice,
+        most=n_levels << binning.most_slice_bits,
+    )
+    arguments = BATCH | {"active_levels": Argument(Slot.ACTIVE_LEVELS)}
     return make_launch(
         "sum_binned",
         "SumBinned",
-        regions.table + config,
-        scatter.arguments | prefixed("in", records) | prefixed("sink", sink.arguments),
+        config,
+        arguments | prefixed("in", tiles) | prefixed("sink", sink.arguments),
         threads=SUM_THREADS,
         blocks=blocks,
         shared_bytes=shared_bytes,
         needs_cache=True,
         beside_previous=beside_previous,
-        blocks_per_multiprocessor=_resident(scatter, SUM_THREADS * SUM_REGISTERS, shared_bytes),
+        blocks_per_multiprocessor=_resident(binning, SUM_THREADS * SUM_REGISTERS, shared_bytes),
     )
 
 
-def _resident(scatter: Scatter, registers: int, shared_bytes: int) -> int:
+def _resident(binning: Binning, registers: int, shared_bytes: int) -> int:
     """How many blocks a multiprocessor should hold, which caps their registers."""
-    by_memory = scatter.builder.limits.shared_bytes // (shared_bytes + 1024)
+    by_memory = (binning.scatter.builder.limits.shared_bytes + 1024) // (shared_bytes + 1024)
     return max(min(65536 // registers, by_memory), 1)

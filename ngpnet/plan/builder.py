@@ -87,6 +87,7 @@ class Builder:
     scratch: Scratch = field(default_factory=Scratch)
     launches: list[Launch] = field(default_factory=list)
     partials: list[Partials] = field(default_factory=list)
+    row_limits: list[int] = field(default_factory=list)  # that kernels set for a chunk
     layer_launches: Iterator[int] = field(default_factory=itertools.count)
     losses: tuple[Argument, Blocks] | None = None  # a float for each warp, counted like blocks
 
@@ -150,7 +151,8 @@ class Builder:
         room = max(SCRATCH_LIMIT - scratch.fixed, SCRATCH_LIMIT // 4)
         # `saved` counts, as it is indexed likewise, and as other chunks would round sums otherwise.
         affordable = room // max(scratch.per_tile + scratch.saved_per_tile, 1) * TILE_ROWS
-        rows = min(self.limits.chunk_rows, floor_power_of_two(min(indexable, affordable)))
+        rows = floor_power_of_two(min(indexable, affordable, *self.row_limits))
+        rows = min(self.limits.chunk_rows, rows)
         launches = tuple(_with_arguments(launch, scratch.settled) for launch in self.launches)
         return Schedule(launches, max(rows, TILE_ROWS), scratch.fixed, scratch.per_tile)
 

@@ -11,6 +11,8 @@ from ngpnet.rounding import divide_up, round_up
 THREADS = 1024
 SHARE_ROWS = 4096  # the fewest that repay a block for its partial table
 SPARE_SLOTS = 32
+MOST_LISTED = 4096  # faint rows
+OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside the sums
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
@@ -52,6 +54,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         )
 
     capacity = round_up(max(length for _, _, length, _ in pieces), 4) + SPARE_SLOTS
+    shared_bytes = capacity * _slot_bytes(scatter) + OTHER_BYTES
     config = scatter.config(
         {},
         {"TablePiece piece(int i)": "pieces[i]"},
@@ -59,7 +62,9 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         n_pieces=len(pieces),
         levels_are_whole=len(pieces) == len(levels),
         capacity=capacity,
+        most_listed=MOST_LISTED,
         partial_floats=stride,
+        shared_bytes=shared_bytes,
     )
     return make_launch(
         "sum_direct",
@@ -68,12 +73,16 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         scatter.arguments | {"partials": partials},
         threads=THREADS,
         blocks=Blocks(per_group=owners, group_rows=SHARE_ROWS, most=owners * most_shares),
-        shared_bytes=EXCHANGE_BYTES + capacity * scatter.slot_bytes,
+        shared_bytes=shared_bytes,
     )
 
 
+def _slot_bytes(scatter: Scatter) -> int:
+    return 12 if scatter.floating else 4
+
+
 def _piece_entries(scatter: Scatter) -> int:
-    slots = (scatter.builder.limits.shared_bytes - EXCHANGE_BYTES) // scatter.slot_bytes
+    slots = (scatter.builder.limits.shared_bytes - OTHER_BYTES) // _slot_bytes(scatter)
     return (slots - SPARE_SLOTS) // 8 * 8
 
 

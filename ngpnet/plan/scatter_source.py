@@ -24,10 +24,6 @@ class Scatter:
         return self.builder.spec.precision == "float32"
 
     @property
-    def slot_bytes(self) -> int:
-        return 12 if self.floating else 4
-
-    @property
     def arguments(self) -> Arguments:
         arguments = BATCH | input_arguments(self.builder) | gradient_arguments(self.gradients)
         if self.grid.stochastic:

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from benchmarks.sweep import Buffers, cliffs, main
+from benchmarks.buffers import Buffers
+from benchmarks.sweep import cliffs, main
 from tests.torch.conftest import backend  # noqa: F401  (skips a GPU that PyTorch cannot use)
 
 SIZES = ["--batches", "4", "6", "--tables", "8"]

@@ -45,9 +45,16 @@ template <class T> NGPNET_FN T shuffle_up(T value, int distance, NGPNET_CALLER) 
 
 NGPNET_FN u32 ballot(bool vote, NGPNET_CALLER) { return emulator::ballot(vote, {file, line}); }
 NGPNET_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
+NGPNET_FN u32 leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
+NGPNET_FN i64 round_to_long(float x) { return llrintf(x); }
 
 NGPNET_FN u32 warp_max(u32 value, NGPNET_CALLER) {
   for (int mask = 1; mask < 32; mask *= 2) value = greatest(value, shuffle_xor(value, mask, file, line));
+  return value;
+}
+
+NGPNET_FN u32 warp_or(u32 value, NGPNET_CALLER) {
+  for (int mask = 1; mask < 32; mask *= 2) value |= shuffle_xor(value, mask, file, line);
   return value;
 }
 
@@ -66,6 +73,12 @@ template <class T> NGPNET_FN T atomic_add(T* address, T value) {
 template <class T> NGPNET_FN T atomic_max(T* address, T value) {
   const T old = *address;
   *address = greatest(old, value);
+  return old;
+}
+
+NGPNET_FN u32 atomic_or(u32* address, u32 bits) {
+  const u32 old = *address;
+  *address = old | bits;
   return old;
 }
 

@@ -1,0 +1,93 @@
+// One slice's records, which lie in a *span* of each tile, read as if they were one array. So every lane has
+// a record whether the spans are long, short or mostly empty.
+#pragma once
+
+#include "kernels/records.cuh"
+
+namespace ngpnet {
+
+template <class Config> struct SliceRecords {
+  using Tiles = BinnedTiles<Config>;
+  using Item = Record<Config>;
+  static constexpr int threads = Config::threads, tiles_per_thread = divide_up(Config::most_tiles, threads);
+
+  // The slice's record i, in a span with end > i, is records[origin + i].
+  struct alignas(8) Span {
+    u32 end : 24, exponent : 8;
+    u32 origin;
+  };
+  // The spans that are not empty, and then a warp's worth that never end.
+  using Spans = Span[Config::most_tiles + 32];
+
+  const Item* records;
+  Span* spans;
+  u32 count = 0, n_spans = 0;
+  u32 greatest_exponent = 0;  // of the spans' tiles
+
+  // A barrier must follow. `exchange` is as for `block_prefix`.
+  NGPNET_FN SliceRecords(const Tiles& tiles, int first_tile, int n_tiles, u32 slice, Spans& shared, void* exchange)
+      : records(tiles.records), spans(shared) {
+    NGPNET_ROLLED
+    for (int first = 0; first < n_tiles; first += threads) {
+      const int tile = first_tile + first + thread_index();
+      u32 start = 0, length = 0, exponent = 0;
+      if (first + thread_index() < n_tiles) {
+        const u16* const starts = tiles.starts + tile * Tiles::n_starts + slice;
+        start = tile * Tiles::room + starts[0], length = starts[1] - starts[0], exponent = tiles.exponents[tile];
+      }
+      NGPNET_UNROLL
+      for (u32 i = 0; i < Config::lines_ahead * per_line; i += per_line) {
+        if (i < length) prefetch_to_l2(records + start + i);
+      }
+      // One sum counts both the records and the spans.
+      const Prefix prefix = block_prefix<threads>(length | u32(length > 0) << length_bits, exchange);
+      const u32 before = count + prefix.before % (1u << length_bits);
+      if (length > 0) spans[n_spans + (prefix.before >> length_bits)] = {before + length, exponent, start - before};
+      count += prefix.total % (1u << length_bits), n_spans += prefix.total >> length_bits;
+      greatest_exponent = greatest(greatest_exponent, length > 0 ? exponent : 0);
+    }
+    if (thread_index() < 32) spans[n_spans + thread_index()] = {0xffffff, 0, 0};
+    if constexpr (!Config::floating) greatest_exponent = block_max<threads>(greatest_exponent, exchange);
+  }
+
+  // The block's threads share the calls of visit(record, its tile's exponent). Each warp takes consecutive records.
+  template <class Visit> NGPNET_FN void for_each(const Visit& visit) const {
+    constexpr int together = Config::records_in_flight;
+    const u32 per_warp = 32 * divide_up<u32>(count, threads);
+    const u32 begin = thread_index() / 32 * per_warp, end = least(begin + per_warp, count);
+    u32 span = span_of(begin);
+    NGPNET_ROLLED
+    for (u32 first = begin; first < end; first += 32 * together) {
+      Item items[together];
+      u32 exponents[together];
+      NGPNET_UNROLL
+      for (int k = 0; k < together; ++k) {
+        // Bit i says that a span ends with lane i's record.
+        const u32 i = first + 32 * k, last_lane = spans[span + lane_index()].end - 1 - i;
+        const u32 ends = warp_or(last_lane < 32 ? 1u << last_lane : 0);
+        const Span own = spans[span + count_ones(ends & ((1u << lane_index()) - 1))];
+        if (i + lane_index() < end) items[k] = records[own.origin + i + lane_index()];
+        exponents[k] = own.exponent, span += count_ones(ends);
+      }
+      NGPNET_UNROLL
+      for (int k = 0; k < together; ++k) {
+        if (first + 32 * k + lane_index() < end) visit(items[k], exponents[k]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int length_bits = 22;
+  static constexpr u32 per_line = 128 / sizeof(Item);
+  static_assert(threads * Tiles::room <= 1 << length_bits && threads < 1 << (32 - length_bits));
+  static_assert(Config::most_tiles <= 32 * 32);
+
+  // A search in two steps, each by a whole warp.
+  NGPNET_FN u32 span_of(u32 record) const {
+    const auto count_ended = [&](u32 span) { return count_ones(ballot(spans[least(span, n_spans)].end <= record)); };
+    const u32 first = 32 * count_ended(32 * lane_index() + 31);
+    return first + count_ended(first + lane_index());
+  }
+};
+
+}  // namespace ngpnet
