@@ -1,5 +1,4 @@
 // Makes one tile's records for one level, and sorts them by slice in shared memory (see records.cuh).
-// It goes through the corners twice: to count each slice's records, and to put them in their places.
 #pragma once
 
 #include "kernels/records.cuh"
@@ -23,7 +22,7 @@ template <class Config> struct Bin : Scatter<Config> {
 
   struct Shared {
     alignas(16) Item sorted[Tiles::room];
-    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's next place
+    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's first place
     u32 exchange[32];
   };
   static_assert(sizeof(Shared) <= Config::shared_bytes);
@@ -39,6 +38,12 @@ template <class Config> struct Bin : Scatter<Config> {
   }
 
  private:
+  // A record that waits for the tile's counts.
+  struct Ranked {
+    Item record;
+    u32 slice_and_rank;  // 16 bits each; the rank is among the slice's records
+  };
+
   NGPNET_FN void sort_tile(int tile, int first_row, int l, const Level& level) const {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const Slices slices(this->batch.rows);
@@ -59,54 +64,57 @@ template <class Config> struct Bin : Scatter<Config> {
       if (magnitudes[i] != 0) largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
     }
     const float bound = float_from_bits(block_max<threads>(largest, shared.exchange));
-    const int exponent = clamp_exponent(exponent_above(bound) - Item::value_bits);
+    const int exponent = greatest(exponent_above(bound) - Item::value_bits, Item::least_exponent);
     if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
 
-    // Calls visit(i, corners, k, entry, flipped) for each record. Its first corner is row i's corner k.
-    const auto for_each_record = [&](const auto& visit) {
-      const int swapped = thread_index() / row_threads * per_row + lane_index() * sides % per_row;
-      NGPNET_UNROLL
-      for (int i = 0; i < R; ++i) {
-        if (magnitudes[i] == 0) continue;
-        const Cell<D, S> cell = this->cell(first_row + i, points[i], level);
-        const Corners<D, S> corners(cell, swapped | (Item::splits && primal(cell.weight[0]) > .5f));
-        const auto entry = [&](int k) { return corners.entry(level, Grid::hash, k); };
-        const auto is_pair = [&](int k) { return sides == 2 && Slices::can_pair(entry(k) ^ entry(k + 1)); };
-        bool all_are_pairs = true;
-        NGPNET_UNROLL
-        for (int k = 0; k < per_row; k += sides) {
-          visit(i, corners, k, entry(k), is_pair(k) ? entry(k) ^ entry(k + 1) : 0);
-          all_are_pairs &= is_pair(k);
-        }
-        if (sides == 1 || all_are_pairs) continue;
-        NGPNET_UNROLL
-        for (int k = 0; k < per_row; k += 2) {
-          if (!is_pair(k)) visit(i, corners, k + 1, entry(k + 1), 0);
-        }
-      }
-    };
+    // Second corners that need a record of their own are rare, and wait in local memory.
+    Ranked usual[R][per_row / sides], unpaired[R * per_row / sides];
+    int n_unpaired = 0;
+    const int swapped = thread_index() / row_threads * per_row + lane_index() * sides % per_row;
+    NGPNET_UNROLL
+    for (int i = 0; i < R; ++i) {
+      if (magnitudes[i] == 0) continue;
+      const Cell<D, S> cell = this->cell(first_row + i, points[i], level);
+      const Corners<D, S> corners(cell, swapped | (Item::splits && primal(cell.weight[0]) > .5f));
+      const typename Item::Scale scale(float_from_bits(magnitudes[i]), exponent);
+      S scaled[F];
+      for (int f = 0; f < F; ++f) scaled[f] = gradients[f][i] * scale.factor;
 
-    for_each_record([&](int, const auto&, int, u32 entry, u32) { atomic_add(shared.counts + slices.slice_of(entry), 1u); });
+      const auto entry = [&](int k) { return corners.entry(level, Grid::hash, k); };
+      // The hash flips the same bits in all of a cell's pairs.
+      const auto flipped = [&](int k) {
+        const u32 bits = level.hashed ? entry(0) ^ entry(1) : entry(k) ^ entry(k + 1);
+        return sides == 2 && Slices::can_pair(bits) ? bits : 0;
+      };
+      const auto rank = [&](int k, u32 flipped) {
+        const u32 slice = slices.slice_of(entry(k));
+        return Ranked{Item(slices.slot_of(entry(k)), flipped, scale.is_faint, corners, k, scaled),
+                      slice << 16 | atomic_add(shared.counts + slice, 1u)};
+      };
+      bool all_are_pairs = true;
+      NGPNET_UNROLL
+      for (int k = 0; k < per_row; k += sides) usual[i][k / sides] = rank(k, flipped(k)), all_are_pairs &= flipped(k) != 0;
+      if (sides == 1 || all_are_pairs) continue;
+      NGPNET_UNROLL
+      for (int k = 0; k < per_row; k += 2) {
+        if (flipped(k) == 0) unpaired[n_unpaired++] = rank(k + 1, 0);
+      }
+    }
     sync_block();
     const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
     sync_block();
 
-    for_each_record([&](int i, const Corners<D, S>& corners, int k, u32 entry, u32 flipped) {
-      const u32 place = atomic_add(shared.counts + slices.slice_of(entry), 1u);
-      const float factor = Config::floating ? 1.f : power_of_two(-exponent);
-      const bool is_faint =
-          !Config::floating && float_from_bits(magnitudes[i]) * factor < power_of_two(Item::value_bits - Item::faint_bits);
-      float values[Item::n_values] = {};
+    const auto put = [&](const Ranked& ranked) {
+      shared.sorted[shared.counts[ranked.slice_and_rank >> 16] + (ranked.slice_and_rank & 0xffff)] = ranked.record;
+    };
+    NGPNET_UNROLL
+    for (int i = 0; i < R; ++i) {
+      if (magnitudes[i] == 0) continue;
       NGPNET_UNROLL
-      for (int f = 0; f < F; ++f) {
-        const S gradient = gradients[f][i] * factor * (is_faint ? power_of_two(Item::faint_bits) : 1.f);
-        values[f] = highest_order(corners.weighted(gradient, k, Item::splits));
-        if constexpr (Item::splits) values[f] *= flipped ? 1.f : primal(corners.weights[0][k % 2]);
-        else if constexpr (sides == 2) values[F + f] = highest_order(corners.weighted(gradient, k | 1));
-      }
-      const float lesser = flipped ? primal(corners.weights[0][1]) : 0.f;
-      shared.sorted[place] = Item::pack(slices.slot_of(entry), flipped, is_faint, lesser, values);
-    });
+      for (int k = 0; k < per_row / sides; ++k) put(usual[i][k]);
+    }
+    NGPNET_ROLLED
+    for (int i = 0; i < n_unpaired; ++i) put(unpaired[i]);
     sync_block();
 
     using Run = Vector<u32, 4>;

@@ -59,37 +59,62 @@ template <class Config> struct Record {
   static constexpr int value_bits = 15, faint_bits = 20;
   static constexpr float weight_unit = 0x1p119f;  // brings the exponent of 1/2 down to 7
 
+  // What brings a row's gradient to the units of its records.
+  struct Scale {
+    bool is_faint = false;
+    float factor = 1.f;
+
+    NGPNET_FN Scale(float magnitude, int tile_exponent) {
+      if constexpr (Config::floating) return;
+      is_faint = magnitude * power_of_two(-tile_exponent) < power_of_two(value_bits - faint_bits);
+      factor = power_of_two(-tile_exponent) * (is_faint ? power_of_two(faint_bits) : 1.f);
+    }
+  };
+  static constexpr int least_exponent = lowest_exponent + faint_bits;  // of a tile, so that a factor is finite
+
   Vector<u32, n_words> words;
 
-  static NGPNET_FN Record pack(u32 slot, u32 flipped, bool is_faint, float weight, const float (&values)[n_values]) {
-    Record record;
-    record.words[0] = slot | count_ones(flipped) << slot_bits | u32(is_faint) << (slot_bits + 4);
-    if constexpr (splits) record.words[0] |= (bits_of(weight * (1.f / weight_unit)) + 0x2000u) >> 14 << 20;
+  Record() = default;
+
+  // For corner k and, unless `flipped` is 0, corner k + 1.
+  template <int D, class S>
+  NGPNET_FN Record(u32 slot, u32 flipped, bool is_faint, const Corners<D, S>& corners, int k, const S (&gradient)[F]) {
+    float values[n_values] = {};
+    NGPNET_UNROLL
+    for (int f = 0; f < F; ++f) {
+      if constexpr (splits) {
+        values[f] = corners.weighted(gradient[f] * (flipped ? 1.f : corners.weights[0][k % 2]), k, 1);
+      } else {
+        values[f] = highest_order(corners.weighted(gradient[f], k));
+        if constexpr (sides == 2) values[F + f] = flipped ? highest_order(corners.weighted(gradient[f], k | 1)) : 0.f;
+      }
+    }
+    u32 header = count_ones(flipped) << slot_bits | u32(is_faint) << (slot_bits + 4);
+    if constexpr (splits) header |= flipped ? (bits_of(corners.weights[0][1] * (1.f / weight_unit)) + 0x2000u) >> 14 << 20 : 0;
+    words[0] = header | slot;
     NGPNET_UNROLL
     for (int i = 1; i < n_words; ++i) {
-      if constexpr (is_float<Value>) record.words[i] = bits_of(values[i - 1]);
-      else record.words[i] = pack_pair<Half>(values[2 * i - 2], values[2 * i - 1]);
+      if constexpr (is_float<Value>) words[i] = bits_of(values[i - 1]);
+      else words[i] = pack_pair<Half>(values[2 * i - 2], values[2 * i - 1]);
     }
-    return record;
   }
 
-  // Calls visit(slot, values) for each corner, with F values times `factor`. Neighbouring lanes start at
-  // opposite corners, or rows in one cell would queue for one word of shared memory.
+  // Calls visit(slot, values) for each side, with F values times `factor`; a missing second corner adds zeros to the
+  // first. Neighbouring lanes start at opposite sides, or rows in one cell would queue for one word of shared memory.
   template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
-    const u32 flipped = sides == 2 ? (1u << (words[0] >> slot_bits & 15)) - 1 : 0;
+    const u32 flipped = (1u << (words[0] >> slot_bits & 15)) - 1, slot = words[0] & ((1u << slot_bits) - 1);
     if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);
     const float lesser = float_from_bits(words[0] >> 20 << 14) * weight_unit * factor;
     NGPNET_UNROLL
     for (int k = 0; k < sides; ++k) {
-      if (k == 1 && flipped == 0) break;
-      const bool second = flipped != 0 && lane_index() % 2 != k;
+      const bool second = sides == 2 && lane_index() % 2 != k;
       float values[F];
       NGPNET_UNROLL
       for (int f = 0; f < F; ++f) {
         if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * value(f);
         else values[f] = factor * (second ? value((sides - 1) * F + f) : value(f));
       }
-      visit((words[0] ^ (second ? flipped : 0)) & ((1u << slot_bits) - 1), values);
+      visit(second ? slot ^ flipped : slot, values);
     }
   }
 

@@ -1,8 +1,8 @@
 // Where finished gradients go, four consecutive parameters at a time: `open().put(first, quad, count)`,
 // of which only the first `count` are real. The pass's last kernel ends with `close()`, in all threads.
 //
-// Unless the writer `wants_zeros()`, a table's quads of zeros may be left out. If it `reads()` memory,
-// `prefetch(first, quad)` starts to fetch what a later `put` will need.
+// Unless the writer `wants_zeros()`, a table's quads of zeros may be left out. `prefetch(first)` starts
+// to fetch the cache lines that a later `put` will read.
 #pragma once
 
 #include "kernels/wrapper_stages.cuh"
@@ -35,8 +35,8 @@ struct GradientSink {
   NGPNET_FN bool reads() const { return accumulate || is_later_chunk; }
   NGPNET_FN bool wants_zeros() const { return !reads(); }
 
-  NGPNET_FN void prefetch(u32 first, const Quad& gradient) const {
-    if (!is_zero(gradient)) prefetch_to_l2(dparams + first);
+  NGPNET_FN void prefetch(u32 first) const {
+    if (reads()) prefetch_to_l2(dparams + first);
   }
 
   NGPNET_FN void put(u32 first, Quad gradient, int count) const {
@@ -70,15 +70,13 @@ template <class Root> struct OptimizerSink {
     Root root;
     bool skips;
 
-    NGPNET_FN bool reads() const { return sink.first_row > 0 || sink.is_last_chunk(); }
     NGPNET_FN bool wants_zeros() const {
       return sink.is_last_chunk() ? sink.first_row > 0 || !root.ignores_zeros() : sink.first_row == 0;
     }
 
-    NGPNET_FN void prefetch(u32 first, const Quad& gradient) const {
-      if (is_zero(gradient) && !wants_zeros()) return;
+    NGPNET_FN void prefetch(u32 first) const {
       if (sink.first_row > 0) prefetch_to_l2(sink.dparams + first);
-      if (sink.is_last_chunk() && !is_zero(gradient)) root.prefetch(first);
+      if (sink.is_last_chunk()) root.prefetch(first);
     }
 
     NGPNET_FN void put(u32 first, Quad gradient, int) const {

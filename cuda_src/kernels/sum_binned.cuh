@@ -2,7 +2,7 @@
 //
 // Sums are kept for *groups* of parameters: four, or all of a wider entry's. Where shared memory cannot hold
 // all of a slice's groups, it holds those that the batch touches, by their rank. The planner sizes slices so
-// that these usually fit; otherwise they take several turns.
+// that these usually fit; otherwise it reads the records several times.
 #pragma once
 
 #include "kernels/sinks.cuh"
@@ -17,10 +17,10 @@ template <class Config> struct SumBinned {
   using Records = SliceRecords<Config>;
   using Item = Record<Config>;
   static constexpr int F = Grid::n_features, threads = Config::threads;
-  static constexpr u32 group_size = greatest(F, 4), capacity = Config::capacity;
-  // Each of a group's parameters has its own run of sums. The gap spreads a group over the banks.
-  static constexpr u32 pitch = capacity + 4;
-  using Sums = Choose<Config::floating, FloatingSums<threads, group_size * pitch>, WideSums<threads, group_size * pitch>>;
+  static constexpr u32 group_size = greatest(F, 4), group_slots = group_size / F, quads = group_size / 4;
+  // Each feature has its own run of sums. The gap spreads a wide entry over the banks.
+  static constexpr u32 capacity = Config::capacity, pitch = capacity * group_slots + 4;
+  using Sums = Choose<Config::floating, FloatingSums<threads, F * pitch>, WideSums<threads, F * pitch>>;
 
   Batch batch;
   int active_levels;
@@ -64,30 +64,56 @@ template <class Config> struct SumBinned {
 
     NGPNET_FN void run() const {
       if (records.count == 0 && !kernel.sink.open().wants_zeros()) return;
-      const bool ranks = Config::most_groups > capacity && n_groups > capacity;
-      const u32 n_sums = ranks ? rank_touched_groups() : n_groups;
-      u32 first = 0;
+      if (Config::most_groups > capacity && n_groups > capacity) sum_touched_groups();
+      else sum_all_groups();
+    }
+
+    NGPNET_FN void sum_all_groups() const {
+      if (records.count >= n_groups) prefetch_slice();
+      shared().sums.clear(F * pitch);
+      sync_block();
+      add_records([](u32 slot) { return slot; }, [](u32) { return true; });
+      deliver(n_groups, [](u32 group) { return group; });
+    }
+
+    NGPNET_FN void sum_touched_groups() const {
+      const auto& touched = shared().touched;
+      const u32 n_touched = rank_touched_groups();
       NGPNET_ROLLED
-      do {
-        if (first > 0 || ranks) sync_block();
-        shared().sums.clear(group_size * pitch);
-        if (ranks) {
-          shared().touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
-            if (rank - first < capacity) shared().by_rank[rank - first] = group;
-          });
-        }
+      for (u32 first = 0; first < n_touched; first += capacity) {
         sync_block();
-        if (ranks) add_records<true>(first);
-        else add_records<false>(0);
-        deliver(ranks, first, least(n_sums - first, capacity));
-      } while ((first += capacity) < n_sums);
+        shared().sums.clear(F * pitch);
+        touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
+          if (rank - first < capacity) shared().by_rank[rank - first] = group;
+        });
+        sync_block();
+        add_records([&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
+                    [](u32 place) { return place < capacity * group_slots; });
+        deliver(least(n_touched - first, capacity), [](u32 i) { return u32(shared().by_rank[i]); });
+      }
+      const auto writer = kernel.sink.open();
+      if (!writer.wants_zeros()) return;
+      NGPNET_UNROLL_BY(2)
+      for (u32 i = thread_index(); i < n_groups * quads; i += threads) {
+        if (!touched.contains(i / quads)) put(writer, i / quads, i % quads, Quad{});
+      }
+    }
+
+    // Memory is busy with the sink's reads while the block adds.
+    NGPNET_FN void prefetch_slice() const {
+      constexpr u32 line = 32;  // parameters
+      const auto writer = kernel.sink.open();
+      for (u32 i = line * thread_index(); i < n_groups * group_size * Config::prefetches / 4; i += line * threads) {
+        const u32 param = slices.entry_at(slice, i / F) * F;
+        if (param < level.size * F) writer.prefetch(level.offset + param);
+      }
     }
 
     NGPNET_FN u32 rank_touched_groups() const {
       shared().touched.clear(n_groups);
       sync_block();
       records.for_each([&](const Item& item, u32) {
-        item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot * F / group_size); });
+        item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot / group_slots); });
       });
       sync_block();
       return shared().touched.count_members(n_groups, shared().exchange);
@@ -96,52 +122,44 @@ template <class Config> struct SumBinned {
     // The brightest tile's values are multiplied by 2 to this power: the most at which no sum can overflow.
     NGPNET_FN int shift() const {
       if constexpr (Config::floating) return 0;
-      else return Sums::total_bits - 1 - Item::value_bits - bits_to_count(greatest(records.count, 1u));
+      else return least(Sums::total_bits - 1 - bits_to_count(greatest(records.count, 1u)), Sums::value_bits) - Item::value_bits;
     }
 
-    template <bool Ranks> NGPNET_FN void add_records(u32 first) const {
+    template <class PlaceOf, class IsHeld> NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) const {
       const int offset = shift() - records.greatest_exponent;
       shared().sums.accumulate([&](const auto& add) {
         records.for_each([&](const Item& item, u32 exponent) {
           const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
           item.for_each_corner(factor, [&](u32 slot, const float (&values)[F]) {
-            const u32 group = slot * F / group_size, at = Ranks ? shared().touched.rank(group) - first : group;
-            if (Ranks && at >= capacity) return;
+            const u32 place = place_of(slot);
+            if (!is_held(place)) return;
             NGPNET_UNROLL
-            for (int f = 0; f < F; ++f) add((slot * F % group_size + f) * pitch + at, values[f]);
+            for (int f = 0; f < F; ++f) add(f * pitch + place, values[f]);
           });
         });
       });
     }
 
-    // Sums [0, count) are those of the groups with ranks from `first` on.
-    NGPNET_FN void deliver(bool ranks, u32 first, u32 count) const {
-      constexpr u32 quads = group_size / 4;
+    // Shared memory holds the sums of the groups group_at(0) to group_at(count - 1).
+    template <class GroupAt> NGPNET_FN void deliver(u32 count, const GroupAt& group_at) const {
       const auto writer = kernel.sink.open();
-      const bool lists = ranks && !writer.wants_zeros();
       // A tile's `not_finite` makes this infinite, and every total NaN or infinite.
       const float unit = power_of_two(-shift()), scale = float_from_bits(records.greatest_exponent << 23);
-      const auto for_each_quad = [&](const auto& visit) {
-        NGPNET_ROLLED
-        for (u32 i = thread_index(); i < (lists ? count : n_groups) * quads; i += threads) {
-          const u32 group = lists ? shared().by_rank[i / quads] : i / quads, in_group = i % quads * 4;
-          const bool has_sums = lists || !ranks || shared().touched.contains(group);
-          const u32 at = lists || !ranks ? i / quads : shared().touched.rank(group) - first;
-          if (has_sums ? at >= count : first > 0) continue;
-          Quad gradient = {};
-          NGPNET_UNROLL
-          for (int k = 0; k < 4 && has_sums; ++k) {
-            gradient[k] = shared().sums.total((in_group + k) * pitch + at);
-            if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
-          }
-          const u32 param = slices.entry_at(slice, group * group_size / F) * F + in_group;
-          if (param < level.size * F) visit(level.offset + param, gradient, level.size * F - param);
+      NGPNET_ROLLED
+      for (u32 i = thread_index(); i < count * quads; i += threads) {
+        Quad gradient;
+        NGPNET_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          gradient[k] = shared().sums.total((i % quads * 4 + k % F) * pitch + i / quads * group_slots + k / F);
+          if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
         }
-      };
-      if (Config::prefetches && writer.reads()) {
-        for_each_quad([&](u32 param, const Quad& gradient, int) { writer.prefetch(param, gradient); });
+        put(writer, group_at(i / quads), i % quads, gradient);
       }
-      for_each_quad([&](u32 param, const Quad& gradient, int left) { writer.put(param, gradient, left); });
+    }
+
+    template <class Writer> NGPNET_FN void put(const Writer& writer, u32 group, u32 quad, const Quad& gradient) const {
+      const u32 param = slices.entry_at(slice, group * group_slots) * F + 4 * quad;
+      if (param < level.size * F) writer.put(level.offset + param, gradient, level.size * F - param);
     }
   };
 };

@@ -31,9 +31,9 @@ template <int Threads, int Capacity> struct NarrowSums {
   NGPNET_FN float total(u32 slot) const { return float(int(words[slot])); }
 };
 
-// Two words a slot, for totals below 2^63. No card has a 64-bit addition in shared memory, so the carry is passed by hand.
+// Two words a slot, for values below 2^54 and totals below 2^63. No card has a 64-bit addition in shared memory, so the carry is passed by hand.
 template <int Threads, int Capacity> struct WideSums {
-  static constexpr int total_bits = 63;
+  static constexpr int value_bits = 54, total_bits = 63;
   alignas(16) u32 low[Capacity], high[Capacity];
 
   NGPNET_FN void clear(int used) { clear_words<Threads>(low, used), clear_words<Threads>(high, used); }
@@ -46,10 +46,7 @@ template <int Threads, int Capacity> struct WideSums {
     sync_block();
   }
 
-  // Read as signed, the low word cannot cancel the high one.
-  NGPNET_FN float total(u32 slot) const {
-    return multiply_add(float(int(high[slot] + (low[slot] >> 31))), 0x1p32f, float(int(low[slot])));
-  }
+  NGPNET_FN float total(u32 slot) const { return long_to_float(u64(high[slot]) << 32 | low[slot]); }
 };
 
 // A unit for each slot, for float32's range. A first sweep finds each slot's largest value, and a

@@ -43,7 +43,20 @@ template <class T> NGPNET_FN T shuffle_up(T value, int distance) { return __shfl
 NGPNET_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 NGPNET_FN u32 count_ones(u32 bits) { return __popc(bits); }
 NGPNET_FN u32 leading_zeros(u32 bits) { return __clz(bits); }
+
+// For |x| < 2^54. Only data-centre cards convert 64-bit numbers quickly, and the others go by two words.
+#if __CUDA_ARCH__ % 100 == 0 && __CUDA_ARCH__ <= 1000
 NGPNET_FN i64 round_to_long(float x) { return __float2ll_rn(x); }
+NGPNET_FN float long_to_float(i64 x) { return __ll2float_rn(x); }
+#else
+NGPNET_FN i64 round_to_long(float x) {
+  constexpr float rounder = 0x1.8p55f;  // leaves the nearest multiple of 2^32 in the low bits of a sum
+  const float rounded = x + rounder;
+  return (u64(bits_of(rounded) - bits_of(rounder)) << 32) + __float2int_rn(x - (rounded - rounder));
+}
+// Read as signed, the low word cannot cancel the high one.
+NGPNET_FN float long_to_float(i64 x) { return fmaf(float(int((x - int(x)) >> 32)), 0x1p32f, float(int(x))); }
+#endif
 
 NGPNET_FN u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800

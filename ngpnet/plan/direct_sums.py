@@ -16,6 +16,7 @@ OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside 
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
+BIN_SMALL, SMALL_ALL, PIECES_BESIDE = False, True, 1
 BINNED_COST = 2  # of summing one feature of a binned level, against one of a piece
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
@@ -24,7 +25,12 @@ def most_direct_entries(scatter: Scatter) -> int:
     """The size of the largest level that should be summed directly."""
     pieces = MOST_FLOATING_PIECES if scatter.floating else MOST_PIECES
     columns = sum(grid.width for grid in scatter.builder.layout.encoding.grids)
-    return min(pieces * _piece_entries(scatter), MOST_PARAMS // columns)
+    piece = _piece_entries(scatter)
+    most = min(pieces * piece, MOST_PARAMS // columns)
+    if all(level.size <= most for level in scatter.grid.levels) and not (BIN_SMALL and scatter.builder.is_small):
+        return most
+    # Pieces pay only by sparing the binning kernels, and a small batch is best left to those alone.
+    return 0 if scatter.builder.is_small and SMALL_ALL else min(piece * PIECES_BESIDE, most)
 
 
 def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0) -> Launch:

@@ -47,6 +47,7 @@ NGPNET_FN u32 ballot(bool vote, NGPNET_CALLER) { return emulator::ballot(vote, {
 NGPNET_FN u32 count_ones(u32 bits) { return __builtin_popcount(bits); }
 NGPNET_FN u32 leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
 NGPNET_FN i64 round_to_long(float x) { return llrintf(x); }
+NGPNET_FN float long_to_float(i64 x) { return float(x); }
 
 NGPNET_FN u32 warp_max(u32 value, NGPNET_CALLER) {
   for (int mask = 1; mask < 32; mask *= 2) value = greatest(value, shuffle_xor(value, mask, file, line));
