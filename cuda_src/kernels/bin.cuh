@@ -16,7 +16,7 @@ template <class Config> struct Bin : Scatter<Config> {
   static constexpr int D = Base::D, F = Base::F, threads = Config::threads, sides = Item::sides;
   // A thread takes `per_row` corners of each of R consecutive rows. With many corners, threads share a row.
   static constexpr int R = Config::rows_per_thread, per_row = Tiles::room / threads / R;
-  static constexpr int row_threads = Config::tile_rows / R;
+  static constexpr int pairs = per_row / sides, row_threads = Config::tile_rows / R;
 
   Tiles out;
 
@@ -40,7 +40,7 @@ template <class Config> struct Bin : Scatter<Config> {
  private:
   // A record that waits for the tile's counts.
   struct Ranked {
-    Item record;
+    u32 words[Item::n_words];
     u32 slice_and_rank;  // 16 bits each; the rank is among the slice's records
   };
 
@@ -68,7 +68,7 @@ template <class Config> struct Bin : Scatter<Config> {
     if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
 
     // Second corners that need a record of their own are rare, and wait in local memory.
-    Ranked usual[R][per_row / sides], unpaired[R * per_row / sides];
+    Ranked usual[R][pairs], unpaired[R * pairs];
     int n_unpaired = 0;
     const int swapped = thread_index() / row_threads * per_row + lane_index() * sides % per_row;
     NGPNET_UNROLL
@@ -88,8 +88,11 @@ template <class Config> struct Bin : Scatter<Config> {
       };
       const auto rank = [&](int k, u32 flipped) {
         const u32 slice = slices.slice_of(entry(k));
-        return Ranked{Item(slices.slot_of(entry(k)), flipped, scale.is_faint, corners, k, scaled),
-                      slice << 16 | atomic_add(shared.counts + slice, 1u)};
+        const Item record(slices.slot_of(entry(k)), flipped, scale.is_faint, corners, k, scaled);
+        Ranked ranked;
+        for (int w = 0; w < Item::n_words; ++w) ranked.words[w] = record.words[w];
+        ranked.slice_and_rank = slice << 16 | atomic_add(shared.counts + slice, 1u);
+        return ranked;
       };
       bool all_are_pairs = true;
       NGPNET_UNROLL
@@ -105,16 +108,24 @@ template <class Config> struct Bin : Scatter<Config> {
     sync_block();
 
     const auto put = [&](const Ranked& ranked) {
-      shared.sorted[shared.counts[ranked.slice_and_rank >> 16] + (ranked.slice_and_rank & 0xffff)] = ranked.record;
+      Item record;
+      for (int w = 0; w < Item::n_words; ++w) record.words[w] = ranked.words[w];
+      shared.sorted[shared.counts[ranked.slice_and_rank >> 16] + (ranked.slice_and_rank & 0xffff)] = record;
     };
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       if (magnitudes[i] == 0) continue;
       NGPNET_UNROLL
-      for (int k = 0; k < per_row / sides; ++k) put(usual[i][k]);
+      for (int k = 0; k < pairs; ++k) put(usual[i][k]);
     }
     NGPNET_ROLLED
-    for (int i = 0; i < n_unpaired; ++i) put(unpaired[i]);
+    for (int first = 0; first < n_unpaired; first += pairs) {
+      Ranked waiting[pairs];
+      NGPNET_UNROLL
+      for (int k = 0; k < pairs; ++k) waiting[k] = unpaired[least(first + k, n_unpaired - 1)];
+      NGPNET_UNROLL
+      for (int k = 0; k < pairs; ++k) put(waiting[k]);
+    }
     sync_block();
 
     using Run = Vector<u32, 4>;

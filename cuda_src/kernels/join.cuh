@@ -15,7 +15,7 @@ struct Shares {
 };
 
 // Consecutive parameters. Share s has parameter i at partials[at + s * stride + i % features * entries + i / features].
-// `at` and `stride` are multiples of 4.
+// `at` and `stride` are multiples of 4, and `entries` is rounded up to one.
 struct Run {
   u32 first_block, first_param, n_params;
   u32 at, stride;
@@ -52,11 +52,11 @@ template <class Config> struct Join {
     u32 places[4];
     for (int k = 0; k < 4; ++k) {
       const u32 i = least(first + k, run.n_params - 1), feature = i & ((1 << run.log2_features) - 1);
-      places[k] = run.at + feature * (run.n_params >> run.log2_features) + (i >> run.log2_features);
+      places[k] = run.at + feature * round_up(run.n_params >> run.log2_features, 4u) + (i >> run.log2_features);
     }
     Quad sum = {};
-    const auto add_shares = [&](const auto& read) {
-      constexpr int together = 9;
+    const auto add_shares = [&](auto in_flight, const auto& read) {
+      constexpr int together = in_flight.value;
       NGPNET_ROLLED
       for (int share = lane_index() >> (5 - run.log2_lanes); share < n_shares && first < run.n_params;
            share += together * lanes) {
@@ -70,9 +70,9 @@ template <class Config> struct Join {
       }
     };
     if (run.log2_features == 0 && run.n_params % 4 == 0) {
-      add_shares([&](u32 share) { return *reinterpret_cast<const Quad*>(partials + (share + places[0])); });
+      add_shares(Index<9>(), [&](u32 share) { return *reinterpret_cast<const Quad*>(partials + (share + places[0])); });
     } else {
-      add_shares([&](u32 share) {
+      add_shares(Index<4>(), [&](u32 share) {
         return Quad{partials[share + places[0]], partials[share + places[1]], partials[share + places[2]],
                     partials[share + places[3]]};
       });

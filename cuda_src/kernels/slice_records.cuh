@@ -56,6 +56,7 @@ template <class Config> struct SliceRecords {
     const u32 per_warp = 32 * divide_up<u32>(count, threads);
     const u32 begin = thread_index() / 32 * per_warp, end = least(begin + per_warp, count);
     u32 span = span_of(begin);
+    const u32 first_record = spans[0].origin;  // stands in past the end, so that no load waits for a branch
     NGPNET_ROLLED
     for (u32 first = begin; first < end; first += 32 * together) {
       Item items[together];
@@ -66,7 +67,7 @@ template <class Config> struct SliceRecords {
         const u32 i = first + 32 * k, last_lane = spans[span + lane_index()].end - 1 - i;
         const u32 ends = warp_or(last_lane < 32 ? 1u << last_lane : 0);
         const Span own = spans[span + count_ones(ends & ((1u << lane_index()) - 1))];
-        if (i + lane_index() < end) items[k] = records[own.origin + i + lane_index()];
+        items[k] = records[i + lane_index() < end ? own.origin + i + lane_index() : first_record];
         exponents[k] = own.exponent, span += count_ones(ends);
       }
       NGPNET_UNROLL

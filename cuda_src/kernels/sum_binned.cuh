@@ -69,7 +69,7 @@ template <class Config> struct SumBinned {
     }
 
     NGPNET_FN void sum_all_groups() const {
-      if (records.count >= n_groups) prefetch_slice();
+      if (Config::prefetches == 1 && records.count >= n_groups) prefetch_slice();
       shared().sums.clear(F * pitch);
       sync_block();
       add_records([](u32 slot) { return slot; }, [](u32) { return true; });
@@ -103,7 +103,7 @@ template <class Config> struct SumBinned {
     NGPNET_FN void prefetch_slice() const {
       constexpr u32 line = 32;  // parameters
       const auto writer = kernel.sink.open();
-      for (u32 i = line * thread_index(); i < n_groups * group_size * Config::prefetches / 4; i += line * threads) {
+      for (u32 i = line * thread_index(); i < n_groups * group_size; i += line * threads) {
         const u32 param = slices.entry_at(slice, i / F) * F;
         if (param < level.size * F) writer.prefetch(level.offset + param);
       }
@@ -137,6 +137,7 @@ template <class Config> struct SumBinned {
             for (int f = 0; f < F; ++f) add(f * pitch + place, values[f]);
           });
         });
+        if (Config::prefetches == 2 && n_groups <= capacity && records.count >= n_groups) prefetch_slice();
       });
     }
 

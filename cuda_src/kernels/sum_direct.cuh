@@ -11,7 +11,7 @@
 
 namespace ngpnet {
 
-// Its sums go to partials[share][partial_at + feature * (the level's size) + entry].
+// Its sums go to partials[share][partial_at + feature * (the level's size, rounded up to 4) + entry].
 struct TablePiece {
   int level;
   u32 first_entry, n_entries, partial_at;
@@ -48,7 +48,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
     const int feature = block_index() % Base::F, share = block_index() / owners;
     const int n = this->batch.size(), step = block_count() / owners * stripe;
     float* const to = partials + share * Config::partial_floats + piece.partial_at +
-                      feature * Grid::level(piece.level).size + piece.first_entry;
+                      feature * round_up(Grid::level(piece.level).size, 4u) + piece.first_entry;
     Worker worker = {*this, piece, feature, to, step, share * stripe};
     shared().sums.clear(piece.n_entries + 32);
     NGPNET_ROLLED
@@ -213,13 +213,13 @@ template <class Config> struct SumDirect : Scatter<Config> {
 
     // Moves the sums to the partial table. Only this thread adds to its entries there, so the order is fixed.
     NGPNET_FN void flush(float unit) {
-      NGPNET_UNROLL_BY(4)
-      for (u32 i = thread_index(); i < piece.n_entries; i += threads) {
-        const float total = unit * shared().sums.total(i);
-        if (!has_stored) to[i] = total;
-        else if (total != 0.f) atomic_add(to + i, total);
-        if constexpr (!Config::floating) {
-          if (total != 0.f) shared().sums.words[i] = 0;
+      NGPNET_UNROLL_BY(2)
+      for (u32 i = 4 * thread_index(); i < piece.n_entries; i += 4 * threads) {
+        const Vector<float, 4> totals = shared().sums.take_four(i);
+        if (!has_stored) {
+          *reinterpret_cast<Vector<float, 4>*>(to + i) = {unit * totals[0], unit * totals[1], unit * totals[2], unit * totals[3]};
+        } else if (totals[0] != 0.f || totals[1] != 0.f || totals[2] != 0.f || totals[3] != 0.f || !is_finite(unit)) {
+          for (int k = 0; k < 4; ++k) atomic_add(to + i + k, unit * totals[k]);
         }
       }
       has_stored = true;

@@ -28,7 +28,13 @@ template <int Threads, int Capacity> struct NarrowSums {
     sync_block();
   }
 
-  NGPNET_FN float total(u32 slot) const { return float(int(words[slot])); }
+  // The totals from a multiple of 4 on, whose sums then start anew.
+  NGPNET_FN Vector<float, 4> take_four(u32 first) {
+    Vector<int, 4>& sums = *reinterpret_cast<Vector<int, 4>*>(words + first);
+    const Vector<int, 4> taken = sums;
+    sums = {};
+    return {float(taken[0]), float(taken[1]), float(taken[2]), float(taken[3])};
+  }
 };
 
 // Two words a slot, for values below 2^54 and totals below 2^63. No card has a 64-bit addition in shared memory, so the carry is passed by hand.
@@ -72,6 +78,12 @@ template <int Threads, int Capacity> struct FloatingSums {
   NGPNET_FN float total(u32 slot) const {
     if (!is_finite(float_from_bits(largest[slot]))) return not_a_number();
     return multiply_add(float(int(carries[slot])), 0x1p32f, float(int(low[slot]))) * power_of_two(exponent(slot));
+  }
+
+ NGPNET_FN Vector<float, 4> take_four(u32 first) {
+    Vector<float, 4> totals;
+    for (u32 k = 0; k < 4; ++k) totals[k] = total(first + k), low[first + k] = carries[first + k] = largest[first + k] = 0;
+    return totals;
   }
 
  private:

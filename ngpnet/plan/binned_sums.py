@@ -17,10 +17,10 @@ ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and it
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64
-SUM_THREADS = 512
-SUM_BYTES = 2**16
+SUM_THREADS = 256
+SUM_BYTES = 2**15
 LINES_AHEAD = 3
-PREFETCHES = 4
+PREFETCHES = 2
 IN_FLIGHT = 4
 FILL = 0.8
 

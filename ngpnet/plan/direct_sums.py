@@ -43,7 +43,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         pieces += [
             (i, first, min(length, size - first), stride) for first in range(0, size, length)
         ]
-        places[i], stride = stride, stride + round_up(size * grid.n_features, 8)
+        places[i], stride = stride, stride + round_up(size, 8) * grid.n_features
 
     owners = len(pieces) * grid.n_features
     most_shares = _shares(owners, builder.limits.multiprocessors)
