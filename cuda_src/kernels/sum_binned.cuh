@@ -69,37 +69,41 @@ template <class Config> struct SumBinned {
     }
 
     NGPNET_FN void sum_all_groups() const {
-      if (Config::prefetches == 1 && records.count >= n_groups) prefetch_slice();
       shared().sums.clear(F * pitch);
       sync_block();
       add_records([](u32 slot) { return slot; }, [](u32) { return true; });
-      deliver(n_groups, [](u32 group) { return group; });
+      deliver(n_groups, [&](u32 group, u32 quad, const auto& put) { put(group, totals(group, quad)); });
     }
 
     NGPNET_FN void sum_touched_groups() const {
       const auto& touched = shared().touched;
+      const bool wants_zeros = kernel.sink.open().wants_zeros();
       const u32 n_touched = rank_touched_groups();
+      u32 first = 0;
       NGPNET_ROLLED
-      for (u32 first = 0; first < n_touched; first += capacity) {
+      do {
+        const u32 n_held = least(n_touched - first, capacity);
         sync_block();
         shared().sums.clear(F * pitch);
-        touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
-          if (rank - first < capacity) shared().by_rank[rank - first] = group;
-        });
+        if (!wants_zeros) {
+          touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
+            if (rank - first < capacity) shared().by_rank[rank - first] = group;
+          });
+        }
         sync_block();
         add_records([&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
                     [](u32 place) { return place < capacity * group_slots; });
-        deliver(least(n_touched - first, capacity), [](u32 i) { return u32(shared().by_rank[i]); });
-      }
-      const auto writer = kernel.sink.open();
-      if (!writer.wants_zeros()) return;
-      NGPNET_UNROLL_BY(2)
-      for (u32 i = thread_index(); i < n_groups * quads; i += threads) {
-        if (!touched.contains(i / quads)) put(writer, i / quads, i % quads, Quad{});
-      }
+        // Zeros go out among the sums, or most sectors of memory would be written twice.
+        deliver(wants_zeros ? n_groups : n_held, [&](u32 i, u32 quad, const auto& put) {
+          const bool has_sums = !wants_zeros || touched.contains(i);
+          const u32 place = wants_zeros ? touched.rank(i) - first : i;
+          if (has_sums ? place >= n_held : first > 0) return;
+          put(wants_zeros ? i : shared().by_rank[i], has_sums ? totals(place, quad) : Quad{});
+        });
+      } while ((first += capacity) < n_touched);
     }
 
-    // Memory is busy with the sink's reads while the block adds.
+    // A warp calls this when it has added its records. Any earlier, and L2 would lose the lines before their use.
     NGPNET_FN void prefetch_slice() const {
       constexpr u32 line = 32;  // parameters
       const auto writer = kernel.sink.open();
@@ -137,30 +141,33 @@ template <class Config> struct SumBinned {
             for (int f = 0; f < F; ++f) add(f * pitch + place, values[f]);
           });
         });
-        if (Config::prefetches == 2 && n_groups <= capacity && records.count >= n_groups) prefetch_slice();
+        if (n_groups <= capacity && records.count >= n_groups) prefetch_slice();
       });
     }
 
-    // Shared memory holds the sums of the groups group_at(0) to group_at(count - 1).
-    template <class GroupAt> NGPNET_FN void deliver(u32 count, const GroupAt& group_at) const {
-      const auto writer = kernel.sink.open();
-      // A tile's `not_finite` makes this infinite, and every total NaN or infinite.
+    // Of one quad of the group whose sums are at `place`. A tile's `not_finite` makes every total NaN or infinite.
+    NGPNET_FN Quad totals(u32 place, u32 quad) const {
       const float unit = power_of_two(-shift()), scale = float_from_bits(records.greatest_exponent << 23);
-      NGPNET_ROLLED
-      for (u32 i = thread_index(); i < count * quads; i += threads) {
-        Quad gradient;
-        NGPNET_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          gradient[k] = shared().sums.total((i % quads * 4 + k % F) * pitch + i / quads * group_slots + k / F);
-          if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
-        }
-        put(writer, group_at(i / quads), i % quads, gradient);
+      Quad gradient;
+      NGPNET_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        gradient[k] = shared().sums.total((4 * quad + k % F) * pitch + place * group_slots + k / F);
+        if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
       }
+      return gradient;
     }
 
-    template <class Writer> NGPNET_FN void put(const Writer& writer, u32 group, u32 quad, const Quad& gradient) const {
-      const u32 param = slices.entry_at(slice, group * group_slots) * F + 4 * quad;
-      if (param < level.size * F) writer.put(level.offset + param, gradient, level.size * F - param);
+    // Calls visit(i, quad, put) for each quad of `count` groups. put(group, gradient) hands that quad to the sink.
+    template <class Visit> NGPNET_FN void deliver(u32 count, const Visit& visit) const {
+      const auto writer = kernel.sink.open();
+      const u32 offset = level.offset, n_params = level.size * F;
+      NGPNET_ROLLED
+      for (u32 i = thread_index(); i < count * quads; i += threads) {
+        visit(i / quads, i % quads, [&](u32 group, const Quad& gradient) {
+          const u32 param = slices.entry_at(slice, group * group_slots) * F + i % quads * 4;
+          if (param < n_params) writer.put(offset + param, gradient, n_params - param);
+        });
+      }
     }
   };
 };

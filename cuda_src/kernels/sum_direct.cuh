@@ -50,7 +50,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
     float* const to = partials + share * Config::partial_floats + piece.partial_at +
                       feature * round_up(Grid::level(piece.level).size, 4u) + piece.first_entry;
     Worker worker = {*this, piece, feature, to, step, share * stripe};
-    shared().sums.clear(piece.n_entries + 32);
+    shared().sums.clear(round_up(piece.n_entries, 32u) + 32);
     NGPNET_ROLLED
     do {
       worker.end = int(least<i64>(worker.begin + i64(round_stripes) * step, n));
@@ -61,6 +61,11 @@ template <class Config> struct SumDirect : Scatter<Config> {
 
  private:
   static NGPNET_FN Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+  // A dense level's strides can put a whole face of the cube into four banks, so each 32 slots are shuffled by fours.
+  static NGPNET_FN u32 swizzled(u32 slot, const Level& level) {
+    return D < 3 || level.hashed ? slot : slot ^ (slot / 32 * hash_prime(1) >> 27 & 28);
+  }
 
   // Of some rows' magnitudes. Those are compared by their bits, so that a NaN is the largest.
   struct Bound {
@@ -206,7 +211,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
         u32 slot = corners.entry(level, Grid::hash, k);
         // What belongs to other pieces goes to a spare slot of the lane's, which is cheaper than a branch.
         if constexpr (!Config::levels_are_whole) slot = least(slot - piece.first_entry, piece.n_entries + lane_index());
-        add(slot, highest_order(corners.weighted(value, k)));
+        add(swizzled(slot, level), highest_order(corners.weighted(value, k)));
       }
       return Base::position_fault(cell);
     }
@@ -215,7 +220,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
     NGPNET_FN void flush(float unit) {
       NGPNET_UNROLL_BY(2)
       for (u32 i = 4 * thread_index(); i < piece.n_entries; i += 4 * threads) {
-        const Vector<float, 4> totals = shared().sums.take_four(i);
+        const Vector<float, 4> totals = shared().sums.take_four(swizzled(i, Grid::level(piece.level)));
         if (!has_stored) {
           *reinterpret_cast<Vector<float, 4>*>(to + i) = {unit * totals[0], unit * totals[1], unit * totals[2], unit * totals[3]};
         } else if (totals[0] != 0.f || totals[1] != 0.f || totals[2] != 0.f || totals[3] != 0.f || !is_finite(unit)) {

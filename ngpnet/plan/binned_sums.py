@@ -17,12 +17,10 @@ ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and it
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64
-SUM_THREADS = 256
-SUM_BYTES = 2**15
+NARROW_SUM_THREADS, WIDE_SUM_THREADS = 256, 512  # for entries of up to two features, and of more
+SUMS_PER_THREAD = 16
+FILL = 0.8  # of a block's sums, by a slice of the usual number of records
 LINES_AHEAD = 3
-PREFETCHES = 2
-IN_FLIGHT = 4
-FILL = 0.8
 
 
 def _bits_to_count(count: int) -> int:
@@ -84,10 +82,14 @@ class Binning:
         return self.group_size * (12 if self.scatter.floating else 8)
 
     @property
+    def sum_threads(self) -> int:
+        return NARROW_SUM_THREADS if self.scatter.grid.n_features <= 2 else WIDE_SUM_THREADS
+
+    @property
     def capacity(self) -> int:
         """The groups that a block has sums for."""
-        budget = min(SUM_BYTES * (1.5 if self.scatter.floating else 1), self.scatter.builder.limits.shared_bytes // 2)
-        return int(budget) // self.group_bytes // 32 * 32
+        fitting = self.scatter.builder.limits.shared_bytes // 2 // self.group_bytes
+        return min(self.sum_threads * SUMS_PER_THREAD // self.group_size, fitting) // 32 * 32
 
     @property
     def rows_per_slice(self) -> int:
@@ -186,13 +188,12 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
     shared_bytes = round_up(sums + spans + touched + EXCHANGE_BYTES, 16)
     config = binning.config(
         {"Sink": sink.type_name},
-        threads=SUM_THREADS,
+        threads=binning.sum_threads,
         capacity=capacity,
         most_groups=most_groups,
         most_tiles=MOST_TILES,
-        records_in_flight=IN_FLIGHT if binning.record_bytes <= 12 else 2,
+        records_in_flight=4 if binning.record_bytes <= 12 else 2,
         lines_ahead=LINES_AHEAD,
-        prefetches=PREFETCHES,
         shared_bytes=shared_bytes,
     )
     # The kernel rounds the number of slices up to a power of two, and its spare blocks end at once.
@@ -208,12 +209,12 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         "SumBinned",
         config,
         arguments | prefixed("in", tiles) | prefixed("sink", sink.arguments),
-        threads=SUM_THREADS,
+        threads=binning.sum_threads,
         blocks=blocks,
         shared_bytes=shared_bytes,
         needs_cache=True,
         beside_previous=beside_previous,
-        blocks_per_multiprocessor=_resident(binning, SUM_THREADS * SUM_REGISTERS, shared_bytes),
+        blocks_per_multiprocessor=_resident(binning, binning.sum_threads * SUM_REGISTERS, shared_bytes),
     )
 
 

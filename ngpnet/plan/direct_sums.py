@@ -16,7 +16,6 @@ OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside 
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
-BIN_SMALL, SMALL_ALL, PIECES_BESIDE = False, True, 1
 BINNED_COST = 2  # of summing one feature of a binned level, against one of a piece
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
@@ -27,10 +26,10 @@ def most_direct_entries(scatter: Scatter) -> int:
     columns = sum(grid.width for grid in scatter.builder.layout.encoding.grids)
     piece = _piece_entries(scatter)
     most = min(pieces * piece, MOST_PARAMS // columns)
-    if all(level.size <= most for level in scatter.grid.levels) and not (BIN_SMALL and scatter.builder.is_small):
+    if all(level.size <= most for level in scatter.grid.levels):
         return most
     # Pieces pay only by sparing the binning kernels, and a small batch is best left to those alone.
-    return 0 if scatter.builder.is_small and SMALL_ALL else min(piece * PIECES_BESIDE, most)
+    return 0 if scatter.builder.is_small else min(piece, most)
 
 
 def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0) -> Launch:
@@ -59,7 +58,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
             Partials(level.offset, count, at, stride, shares, grid.n_features, i)
         )
 
-    capacity = round_up(max(length for _, _, length, _ in pieces), 4) + SPARE_SLOTS
+    capacity = round_up(max(length for _, _, length, _ in pieces), 32) + SPARE_SLOTS
     shared_bytes = capacity * _slot_bytes(scatter) + OTHER_BYTES
     config = scatter.config(
         {},
@@ -89,7 +88,7 @@ def _slot_bytes(scatter: Scatter) -> int:
 
 def _piece_entries(scatter: Scatter) -> int:
     slots = (scatter.builder.limits.shared_bytes - OTHER_BYTES) // _slot_bytes(scatter)
-    return (slots - SPARE_SLOTS) // 8 * 8
+    return (slots - SPARE_SLOTS) // 32 * 32
 
 
 def _shares(owners: int, multiprocessors: int) -> int:
