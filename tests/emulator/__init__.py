@@ -3,6 +3,7 @@
 - `twin/` stands in for `cuda_src/tile/ptx.cuh`. A function added there needs its twin here.
 - `runtime/` runs a block's threads as fibers, and supplies the table of driver functions.
 - `compiler.py` builds both with `$CXX`, into `build/emulator`.
+- `meter.py` counts the work that kernels do, for tests of cost that need no clock.
 
 A deadlock, a divergent warp, an access out of bounds or out of alignment, or a misused warpgroup
 product raises `CudaError` from the launch. Races and unwritten memory give wrong numbers or NaN.
@@ -29,9 +30,9 @@ SHRUNKEN_LIMITS = {"multiprocessors": 3, "l2_bytes": 2**20, "chunk_rows": 512}
 
 
 @functools.cache
-def emulated_card(name: str = "sm_90") -> Device:
-    """A value for any `device=` argument."""
-    return emulated_device(DeviceLimits(**CARDS[name], **SHRUNKEN_LIMITS))
+def emulated_card(name: str = "sm_90", **limits: int) -> Device:
+    """A value for any `device=` argument. `limits` replace the shrunken ones."""
+    return emulated_device(DeviceLimits(**CARDS[name], **SHRUNKEN_LIMITS | limits))
 
 
 def emulated_device(limits: DeviceLimits, table: int | None = None) -> Device:

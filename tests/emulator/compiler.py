@@ -46,14 +46,14 @@ def build_library(name: str, source: str) -> Path:
     return _build(name, source, RUNTIME_FLAGS, ("-ldl", "-pthread"))
 
 
-def build_kernel(kernel: Kernel) -> Path:
+def build_kernel(kernel: Kernel, *more_flags: str) -> Path:
     """A shared library whose `ngpnet_entry` runs one thread of `kernel`."""
     entry = (
         '\nextern "C" __attribute__((visibility("default"))) void ngpnet_entry(void** arguments) '
         f"{{ ngpnet::emulator::call_kernel({kernel.name}, arguments); }}\n"
     )
     libraries = (str(build_runtime()), "-lm", "-lc", "-lgcc")
-    return _build(kernel.name, kernel.source + entry, KERNEL_FLAGS, libraries)
+    return _build(kernel.name, kernel.source + entry, KERNEL_FLAGS + more_flags, libraries)
 
 
 def _build(name: str, source: str, flags: tuple[str, ...], libraries: tuple[str, ...]) -> Path:

@@ -71,6 +71,12 @@ struct FaultTrap {
 // Writes an addr2line command that prints the kernel's call stack.
 void write_call_stack(char* text, size_t capacity, Entry entry);
 
+// ---- meter.cpp
+
+// Each is called when one has ended.
+void meter_block();
+void meter_launch();
+
 // ---- products.cpp
 
 void reset_products();

@@ -185,6 +185,7 @@ void run_block(int threads) {
   position.thread = first_thread_of_random_warp();
   block_loop.switch_to(fibers[position.thread]);
   check_products_ended(warps);
+  meter_block();
   if (const char* address = shared_memory->take_stray_write()) fail("out-of-bounds write to %s", describe(address));
 }
 
@@ -227,6 +228,7 @@ const char* run_grid(Entry entry, void** arguments, int blocks, int threads, siz
   block_loop.start(launch_stack, sizeof launch_stack, run_blocks);
   caller.switch_to(block_loop);
   inside_kernel = false;
+  meter_launch();
   shared_memory = nullptr;
 
   const char* stray = take_stray_device_write();
