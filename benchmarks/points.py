@@ -16,6 +16,7 @@ def uniform(random: np.random.Generator, n: int) -> Points:
 
 
 def with_axes(value: float, *axes: int) -> Draw:
+    """Uniform points whose coordinates on `axes` are `value`."""
     return lambda random, n: np.where(np.isin(range(3), axes), value, uniform(random, n))
 
 
@@ -29,6 +30,7 @@ def sphere(random: np.random.Generator, n: int) -> Points:
 
 
 def rays(random: np.random.Generator, n: int) -> Points:
+    """Runs of samples close together, as a volume renderer makes them."""
     shape = (-(-n // _RAY_SAMPLES), 1, 3)
     origins, directions = random.uniform(0.25, 0.75, shape), _directions(random, shape)
     samples = origins + directions * _RAY_SPACING * np.arange(_RAY_SAMPLES)[:, None]

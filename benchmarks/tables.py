@@ -41,6 +41,7 @@ class Peer:
         self.clock = EventClock(stream.device_index, stream.cuda_stream)
 
     def time(self, buffers: Buffers, n: int) -> float:
+        """Of the faster mode, on the same batches of `n` rows."""
         native, params = self.module.native_tcnn_module, buffers.params.half().requires_grad_()
         dy = torch.nn.functional.pad(buffers.dy, (0, native.n_output_dims() - buffers.dy.shape[1]))
         batches = list(zip(buffers.x.split(n), dy.half().split(n), strict=True))
@@ -51,7 +52,8 @@ class Peer:
             native.bwd(context, x, params, y, dy)
 
         times = []
-        for self.module.jit_fusion in self.modes:
+        for jit in self.modes:
+            self.module.jit_fusion = jit
             call(0)
             times.append(time_briefly(self.clock, call))
         return min(times)
@@ -73,6 +75,7 @@ def draw(points: str, n: int, device: str) -> torch.Tensor:
 
 
 def measure(row: Row, field: ngpnet.Field, clock: Clock, peer: Peer | None) -> None:
+    """Fills in a row whose `kind` names its points."""
     buffers = Buffers(field, draw(row.kind, row.batch, field.device))
     if row.kind == "uniform":
         buffers.check_forward()

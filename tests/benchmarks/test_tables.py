@@ -21,7 +21,9 @@ def test_points_come_in_any_number(name):
 @pytest.mark.backends("cpu", "cuda")
 def test_the_command(device, tmp_path):
     path = tmp_path / "results.json"
-    assert main([*SMALL, "--points", "uniform", "cell", f"--device={device}", f"--json={path}"]) == 0
+    assert (
+        main([*SMALL, "--points", "uniform", "cell", f"--device={device}", f"--json={path}"]) == 0
+    )
     rows = json.loads(path.read_text())
     assert [row["kind"] for row in rows if row["microseconds"] > 0] == ["uniform", "cell"]
 
