@@ -12,7 +12,7 @@ from ngpnet.plan.program import TILE_ROWS, Argument, Blocks, Kernel, Launch, Pla
 ELEMENT_TYPES = {"float32": "float", "int32": "int", "uint32": "u32", "uint64": "u64"}
 
 
-def make_kernel(body, element_types, threads=32, shared_bytes=0):
+def make_kernel(body, element_types, threads=32, shared_bytes=0, header="tile/numbers.cuh"):
     """`body` sees its thread's index as `t`, and a pointer for each name in `element_types`."""
     pointers = "".join(
         f"  auto* {name} = reinterpret_cast<{element}*>(words.at[{i}]);\n"
@@ -20,6 +20,7 @@ def make_kernel(body, element_types, threads=32, shared_bytes=0):
     )
     source = (
         '#include "kernels/entry.cuh"\n'
+        f'#include "{header}"\n'
         "using namespace ngpnet;\n"
         f"NGPNET_KERNEL(ngpnet_snippet, {threads}, 1)(const Words<{len(element_types)}> words) {{\n"
         f"{pointers}"
@@ -31,10 +32,10 @@ def make_kernel(body, element_types, threads=32, shared_bytes=0):
     return Kernel("ngpnet_snippet", source, threads, shared_bytes)
 
 
-def run(device, body, *, threads=32, blocks=1, shared_bytes=0, **arrays):
+def run(device, body, *, threads=32, blocks=1, shared_bytes=0, header="tile/numbers.cuh", **arrays):
     """Copies `arrays` to the device, runs `body`, and returns what they then hold, by name."""
     element_types = {name: ELEMENT_TYPES[array.dtype.name] for name, array in arrays.items()}
-    kernel = make_kernel(body, element_types, threads, shared_bytes)
+    kernel = make_kernel(body, element_types, threads, shared_bytes, header)
     copies = {name: DeviceArray.from_numpy(array, device) for name, array in arrays.items()}
     slots = {Slot(Slot.X + i): copy.ptr for i, copy in enumerate(copies.values())}
     launch = Launch(kernel, Blocks(fixed=blocks), tuple(map(Argument, slots)))

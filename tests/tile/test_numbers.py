@@ -1,4 +1,4 @@
-"""Conversions and arithmetic on pairs of 16-bit numbers."""
+"""Conversions, counts of bits, and arithmetic on pairs of 16-bit numbers."""
 
 import numpy as np
 import pytest
@@ -71,3 +71,28 @@ def test_arithmetic_on_halves(device):
     with np.errstate(all="ignore"):
         assert_same_numbers(after.product.view(np.float16), a * b)
         assert_same_numbers(after.positive.view(np.float16), (a > 0).astype(np.float16))
+
+
+def test_counting_bits(device):
+    body = "zeros[t] = leading_zeros(x[t]), bits[t] = bits_to_count(greatest(x[t], 1u));"
+    x = [2**power + step for power in range(32) for step in (-1, 0, 1)]
+    results = {"zeros": np.zeros(96, np.int32), "bits": np.zeros(96, np.int32)}
+    after = run(device, body, threads=96, x=np.uint32(x), **results)
+    np.testing.assert_array_equal(after.zeros, [32 - value.bit_length() for value in x])
+    np.testing.assert_array_equal(after.bits, np.ceil(np.log2(np.maximum(x, 1))))
+
+
+def test_rounding_to_64_bits_goes_to_nearest_even(device):
+    sizes = [0, 0.49, 0.5, 0.51, 1.5, 2.5, 2**22 + 0.5, 2**22 + 1.5, 2**23 + 1]
+    x = np.float32(np.outer([1, -1], [*sizes, 2e9, 3e9, 2**32, 7e9, 1e12, 1e15, 2**54 - 2**30]))
+    out = run(device, "out[t] = round_to_long(x[t]);", x=x, out=np.zeros(x.shape, np.uint64)).out
+    np.testing.assert_array_equal(out.view(np.int64), np.rint(x).astype(np.int64))
+
+
+def test_64_bit_numbers_become_floats_though_their_words_cancel(device):
+    sizes = [0, 1, 3, 2**24 - 1, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 1, 2**32, 2**32 + 1]
+    x = np.outer([1, -1], [*sizes, 3**21, 3**25, 3**30, 3**35, 3**39, 2**62 + 2**31])
+    body = "out[t] = long_to_float(i64(x[t]));"
+    out = run(device, body, x=x.view(np.uint64), out=np.zeros(x.shape, np.float32)).out
+    np.testing.assert_array_equal(out[abs(x) < 2**24], x[abs(x) < 2**24])
+    np.testing.assert_allclose(out, x, rtol=2.0**-22)  # a word at a time takes three roundings

@@ -107,6 +107,20 @@ def test_atomics_return_the_old_value(device):
     assert (after.largest[0], after.largest_bits[0]) == (287 - 1000, 287 << 23)
 
 
+def test_bits_are_merged_over_a_warp_and_in_memory(device):
+    body = """
+      by_warp[t] = warp_or(bits[t]);
+      before[t] = atomic_or(merged + t % 2, bits[t]);
+    """
+    bits = (1 << np.random.default_rng(0).integers(0, 32, (3, 32))).astype(np.uint32)
+    zeros = {"by_warp": np.zeros_like(bits), "before": np.zeros_like(bits)}
+    after = run(device, body, threads=96, bits=bits, merged=np.zeros(2, np.uint32), **zeros)
+    np.testing.assert_array_equal(after.by_warp.T, np.tile(np.bitwise_or.reduce(bits, 1), (32, 1)))
+    np.testing.assert_array_equal(after.merged, np.bitwise_or.reduce(bits.reshape(-1, 2)))
+    # Exactly one thread is the first to set each bit.
+    assert np.count_nonzero(bits & ~after.before) == sum(int(m).bit_count() for m in after.merged)
+
+
 @pytest.mark.parametrize("floats", [1, 2, 4])
 def test_streaming_copies(device, floats):
     body = f"""
