@@ -96,7 +96,8 @@ template <class Config> struct Bin : Scatter<Config> {
       };
       bool all_are_pairs = true;
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) usual[i][k / sides] = rank(k, flipped(k)), all_are_pairs &= flipped(k) != 0;
+      for (int k = 0; k < per_row; k += sides)
+        usual[i][k / sides] = rank(k, flipped(k)), all_are_pairs &= flipped(k) != 0;
       if (sides == 1 || all_are_pairs) continue;
       NGPNET_UNROLL
       for (int k = 0; k < per_row; k += 2) {
@@ -154,7 +155,8 @@ template <class Config> struct Bin : Scatter<Config> {
       Four places;
       for (int k = 0; k < 4; ++k) places[k] = prefix.before, prefix.before += counts[i / 4][k];
       *reinterpret_cast<Four*>(shared.counts + first + i) = places;
-      *reinterpret_cast<Vector<u32, 2>*>(starts + first + i) = {places[0] | places[1] << 16, places[2] | places[3] << 16};
+      *reinterpret_cast<Vector<u32, 2>*>(starts + first + i) = {places[0] | places[1] << 16,
+                                                                places[2] | places[3] << 16};
     }
     return prefix.total;
   }

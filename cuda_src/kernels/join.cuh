@@ -49,10 +49,6 @@ template <class Config> struct Join {
     const u32 warp = (block_index() - run.first_block) * (threads / 32) + thread_index() / 32;
     const u32 first = 4 * (warp * quads_per_warp + (lane_index() & (quads_per_warp - 1)));
 
-    const bool puts = lane_index() < quads_per_warp && first < run.n_params;
-    const auto writer = sink.open();
-    if (puts && first % 32 == 0) writer.prefetch(run.first_param + first);
-
     u32 places[4];
     for (int k = 0; k < 4; ++k) {
       const u32 i = least(first + k, run.n_params - 1), feature = i & ((1 << run.log2_features) - 1);
@@ -84,7 +80,8 @@ template <class Config> struct Join {
     for (int mask = quads_per_warp; mask < 32; mask *= 2) {
       for (int k = 0; k < 4; ++k) sum[k] += shuffle_xor(sum[k], mask);
     }
-    if (puts) writer.put(run.first_param + first, sum, run.n_params - first);
+    if (lane_index() < quads_per_warp && first < run.n_params)
+      sink.open().put(run.first_param + first, sum, run.n_params - first);
   }
 
   NGPNET_FN void sum_loss() const {

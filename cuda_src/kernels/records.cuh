@@ -19,8 +19,9 @@ template <class Config> struct Slicing {
 
   // A smaller batch has fewer slices, and touches less of each.
   NGPNET_FN explicit Slicing(int rows)
-      : bits(least(greatest(bits_to_count(divide_up(greatest(rows, 1), Config::rows_per_slice)), Config::least_slice_bits),
-                   Config::most_slice_bits)) {}
+      : bits(least(
+            greatest(bits_to_count(divide_up(greatest(rows, 1), Config::rows_per_slice)), Config::least_slice_bits),
+            Config::most_slice_bits)) {}
 
   NGPNET_FN u32 count() const { return 1u << bits; }
   NGPNET_FN u32 slice_of(u32 entry) const { return (entry >> run_bits ^ round_of(entry)) & (count() - 1); }
@@ -36,7 +37,9 @@ template <class Config> struct Slicing {
 
   // Whether two entries, whose exclusive or is `flipped`, can share a record. Both an increment and the
   // hash flip the lowest few bits.
-  static NGPNET_FN bool can_pair(u32 flipped) { return flipped - 1 < run_entries - 1 && (flipped & (flipped + 1)) == 0; }
+  static NGPNET_FN bool can_pair(u32 flipped) {
+    return flipped - 1 < run_entries - 1 && (flipped & (flipped + 1)) == 0;
+  }
 
  private:
   NGPNET_FN u32 round_of(u32 entry) const { return entry >> (run_bits + bits); }
@@ -86,11 +89,12 @@ template <class Config> struct Record {
         values[f] = corners.weighted(gradient[f] * (flipped ? 1.f : corners.weights[0][k % 2]), k, 1);
       } else {
         values[f] = highest_order(corners.weighted(gradient[f], k));
-        if constexpr (sides == 2) values[F + f] = flipped ? highest_order(corners.weighted(gradient[f], k | 1)) : 0.f;
+        if constexpr (sides == 2) values[F + f] = highest_order(corners.weighted(gradient[f], k | 1));
       }
     }
     u32 header = count_ones(flipped) << slot_bits | u32(is_faint) << (slot_bits + 4);
-    if constexpr (splits) header |= flipped ? (bits_of(corners.weights[0][1] * (1.f / weight_unit)) + 0x2000u) >> 14 << 20 : 0;
+    if constexpr (splits)
+      header |= flipped ? (bits_of(corners.weights[0][1] * (1.f / weight_unit)) + 0x2000u) >> 14 << 20 : 0;
     words[0] = header | slot;
     NGPNET_UNROLL
     for (int i = 1; i < n_words; ++i) {
@@ -99,29 +103,51 @@ template <class Config> struct Record {
     }
   }
 
-  // Calls visit(slot, values) for each side, with F values times `factor`; a missing second corner adds zeros to the
-  // first. Neighbouring lanes start at opposite sides, or rows in one cell would queue for one word of shared memory.
+  // Calls visit(slot, values) for each corner, where values[f] is feature f ^ lane_features() times `factor`.
+  // Lanes differ in their order of corners and features, or rows in one cell would queue for one word of shared memory.
   template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
     const u32 flipped = (1u << (words[0] >> slot_bits & 15)) - 1, slot = words[0] & ((1u << slot_bits) - 1);
     if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);
     const float lesser = float_from_bits(words[0] >> 20 << 14) * weight_unit * factor;
+    const Vector<float, n_values> all = values_in_lane_order();
     NGPNET_UNROLL
     for (int k = 0; k < sides; ++k) {
-      const bool second = sides == 2 && lane_index() % 2 != k;
+      if (k == 1 && flipped == 0) break;
+      const bool second = sides == 2 && flipped != 0 && lane_index() % 2 != k;
       float values[F];
       NGPNET_UNROLL
       for (int f = 0; f < F; ++f) {
-        if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * value(f);
-        else values[f] = factor * (second ? value((sides - 1) * F + f) : value(f));
+        if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * all[f];
+        else values[f] = factor * (second ? all[(sides - 1) * F + f] : all[f]);
       }
       visit(second ? slot ^ flipped : slot, values);
     }
   }
 
+  static NGPNET_FN u32 lane_features() { return u32(lane_index()) / 2 % F; }
+
  private:
-  NGPNET_FN float value(int i) const {
-    if constexpr (is_float<Value>) return float_from_bits(words[1 + i]);
-    else return unpack_pair<Half>(words[1 + i / 2])[i % 2];
+  NGPNET_FN Vector<float, n_values> values_in_lane_order() const {
+    constexpr int per_word = 4 / sizeof(Value), count = n_words - 1;
+    u32 own[count];
+    for (int i = 0; i < count; ++i) own[i] = words[1 + i];
+    NGPNET_UNROLL
+    for (int distance = 1; distance * per_word < F; distance *= 2) {
+      const bool swaps = lane_features() & distance * per_word;
+      NGPNET_UNROLL
+      for (int i = 0; i < count; ++i) {
+        const u32 lower = own[i], upper = own[i | distance];
+        own[i] = swaps ? upper : lower, own[i | distance] = swaps ? lower : upper;
+      }
+    }
+    Vector<float, n_values> values;
+    NGPNET_UNROLL
+    for (int i = 0; i < n_values; ++i) {
+      const u32 word = own[i / per_word];
+      if constexpr (is_float<Value>) values[i] = float_from_bits(word);
+      else values[i] = unpack_pair<Half>(lane_features() % 2 ? word << 16 | word >> 16 : word)[i % 2];
+    }
+    return values;
   }
 };
 
@@ -131,9 +157,9 @@ template <class Config> struct BinnedTiles {
   static constexpr int n_starts = round_up((1 << Config::most_slice_bits) + 1, 4);
   static constexpr u8 not_finite = 255;
 
-  Record<Config>* records;  // [tile][room], sorted by slice
-  u16* starts;              // [tile][n_starts]: where each slice's records start, and where the last one's end
-  u8* exponents;            // [tile]: plus 127, as in a float
+  Record<Config>* records;    // [tile][room], sorted by slice
+  u16* starts;                // [tile][n_starts]: where each slice's records start, and where the last one's end
+  u8* exponents;              // [tile]: plus 127, as in a float
   int first_level, n_levels;  // the launch takes Config::level(i) for so many i
 };
 

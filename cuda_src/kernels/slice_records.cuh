@@ -36,7 +36,7 @@ template <class Config> struct SliceRecords {
         start = tile * Tiles::room + starts[0], length = starts[1] - starts[0], exponent = tiles.exponents[tile];
       }
       NGPNET_UNROLL
-      for (u32 i = 0; i < Config::lines_ahead * per_line; i += per_line) {
+      for (u32 i = 0; i < lines_ahead * per_line; i += per_line) {
         if (i < length) prefetch_to_l2(records + start + i);
       }
       // One sum counts both the records and the spans.
@@ -79,7 +79,7 @@ template <class Config> struct SliceRecords {
 
  private:
   static constexpr int length_bits = 22;
-  static constexpr u32 per_line = 128 / sizeof(Item);
+  static constexpr u32 per_line = 128 / sizeof(Item), lines_ahead = 3;
   static_assert(threads * Tiles::room <= 1 << length_bits && threads < 1 << (32 - length_bits));
   static_assert(Config::most_tiles <= 32 * 32);
 

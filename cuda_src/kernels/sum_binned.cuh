@@ -91,8 +91,9 @@ template <class Config> struct SumBinned {
           });
         }
         sync_block();
-        add_records([&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
-                    [](u32 place) { return place < capacity * group_slots; });
+        add_records(
+            [&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
+            [](u32 place) { return place < capacity * group_slots; });
         // Zeros go out among the sums, or most sectors of memory would be written twice.
         deliver(wants_zeros ? n_groups : n_held, [&](u32 i, u32 quad, const auto& put) {
           const bool has_sums = !wants_zeros || touched.contains(i);
@@ -126,10 +127,13 @@ template <class Config> struct SumBinned {
     // The brightest tile's values are multiplied by 2 to this power: the most at which no sum can overflow.
     NGPNET_FN int shift() const {
       if constexpr (Config::floating) return 0;
-      else return least(Sums::total_bits - 1 - bits_to_count(greatest(records.count, 1u)), Sums::value_bits) - Item::value_bits;
+      else
+        return least(Sums::total_bits - 1 - bits_to_count(greatest(records.count, 1u)), Sums::value_bits) -
+               Item::value_bits;
     }
 
-    template <class PlaceOf, class IsHeld> NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) const {
+    template <class PlaceOf, class IsHeld>
+    NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) const {
       const int offset = shift() - records.greatest_exponent;
       shared().sums.accumulate([&](const auto& add) {
         records.for_each([&](const Item& item, u32 exponent) {
@@ -138,7 +142,7 @@ template <class Config> struct SumBinned {
             const u32 place = place_of(slot);
             if (!is_held(place)) return;
             NGPNET_UNROLL
-            for (int f = 0; f < F; ++f) add(f * pitch + place, values[f]);
+            for (int f = 0; f < F; ++f) add((f ^ Item::lane_features()) * pitch + place, values[f]);
           });
         });
         if (n_groups <= capacity && records.count >= n_groups) prefetch_slice();

@@ -27,8 +27,9 @@ template <class Config> struct SumDirect : Scatter<Config> {
   static constexpr int R = D > 4 ? 1 : (D * Base::parts <= 3 ? 4 : 2), stripe = R * threads;
   // Sums start anew after so many stripes, which leaves the mean corner 13 bits or more at any batch size.
   static constexpr int round_stripes = Config::floating ? 1 << 12 : (1 << 18) / greatest(Base::corners, 4) / stripe;
-  // A row is faint if its mean corner would have fewer bits than this.
-  static constexpr int least_bits = 6;
+  // A row is faint if its mean corner would have fewer bits than this. Where outliers set the unit, most rows may be
+  // near that limit, and it is higher.
+  static constexpr int least_bits = 3, least_bits_beside_outliers = 8;
   // Rows this many octaves below a round's brightest get no sweep of their own.
   static constexpr int range_bits = 42;
 
@@ -79,11 +80,9 @@ template <class Config> struct SumDirect : Scatter<Config> {
       total = multiply_add(magnitude, power_of_two(total_exponent), total);
     }
 
-    // Of the least unit for which no value or sum overflows, with 5% to spare for the roundings.
-    NGPNET_FN int unit_exponent() const {
-      return clamp_exponent(greatest(exponent_above(float_from_bits(largest)) - Sums::value_bits,
-                                     exponent_above(1.05f * total) - total_exponent - Sums::total_bits));
-    }
+    // Of the least units for which no value overflows, and no sum, with 5% to spare for the roundings.
+    NGPNET_FN int for_values() const { return exponent_above(float_from_bits(largest)) - Sums::value_bits; }
+    NGPNET_FN int for_sums() const { return exponent_above(1.05f * total) - total_exponent - Sums::total_bits; }
   };
 
   template <int N> struct Rows {
@@ -102,7 +101,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
       sync_block();
       float fault = 0.f;
       shared().sums.accumulate([&](const auto& add) {
-        for_each_row([&](int row, int, const S (&point)[D], S gradient, const Level& level) {
+        for_each_row([&](int row, int, const S(&point)[D], S gradient, const Level& level) {
           if (Base::magnitude(gradient, point, level) != 0.f) fault += scatter(row, point, gradient, level, add);
         });
       });
@@ -115,13 +114,14 @@ template <class Config> struct SumDirect : Scatter<Config> {
       u32 ceiling = ~0u, n_listed = 0;
       NGPNET_ROLLED
       do {
-        const int exponent = bound.unit_exponent();
-        const float factor = power_of_two(-exponent), least = power_of_two(exponent) * (Base::corners << least_bits);
+        const int exponent = clamp_exponent(greatest(bound.for_values(), bound.for_sums()));
+        const int bits = bound.for_values() > bound.for_sums() ? least_bits_beside_outliers : least_bits;
+        const float factor = power_of_two(-exponent), least = power_of_two(exponent) * (Base::corners << bits);
         const u32 floor = least > deepest && bits_of(least) <= bound.largest ? bits_of(least) : 1;
         Bound faint;
         float fault = 0.f * float_from_bits(bound.largest);
         shared().sums.accumulate([&](const auto& add) {
-          const auto visit = [&](int row, int place, const S (&point)[D], S gradient, const Level& level) {
+          const auto visit = [&](int row, int place, const S(&point)[D], S gradient, const Level& level) {
             const float magnitude = Base::magnitude(gradient, point, level);
             if (bits_of(magnitude) - floor < ceiling - floor) {
               fault += scatter(row, point, factor * gradient, level, add);
@@ -157,7 +157,8 @@ template <class Config> struct SumDirect : Scatter<Config> {
         for (int k = 0; k < together; ++k) rows[k] = load<R, Base::parts == 2>(first + k * step);
         NGPNET_UNROLL
         for (int i = 0; i < together * R; ++i)
-          bound.cover(Base::magnitude(rows[i / R].gradients[i % R], rows[i / R].points[i % R], Grid::level(piece.level)));
+          bound.cover(
+              Base::magnitude(rows[i / R].gradients[i % R], rows[i / R].points[i % R], Grid::level(piece.level)));
       }
       if (thread_index() == 0) shared().n_faint = 0;
       return {block_max<threads>(bound.largest, shared().exchange), block_sum<threads>(bound.total, shared().exchange)};
@@ -222,7 +223,8 @@ template <class Config> struct SumDirect : Scatter<Config> {
       for (u32 i = 4 * thread_index(); i < piece.n_entries; i += 4 * threads) {
         const Vector<float, 4> totals = shared().sums.take_four(swizzled(i, Grid::level(piece.level)));
         if (!has_stored) {
-          *reinterpret_cast<Vector<float, 4>*>(to + i) = {unit * totals[0], unit * totals[1], unit * totals[2], unit * totals[3]};
+          *reinterpret_cast<Vector<float, 4>*>(to + i) = {unit * totals[0], unit * totals[1], unit * totals[2],
+                                                          unit * totals[3]};
         } else if (totals[0] != 0.f || totals[1] != 0.f || totals[2] != 0.f || totals[3] != 0.f || !is_finite(unit)) {
           for (int k = 0; k < 4; ++k) atomic_add(to + i + k, unit * totals[k]);
         }

@@ -37,7 +37,8 @@ template <int Threads, int Capacity> struct NarrowSums {
   }
 };
 
-// Two words a slot, for values below 2^54 and totals below 2^63. No card has a 64-bit addition in shared memory, so the carry is passed by hand.
+// Two words a slot, for values below 2^54 and totals below 2^63. No card has a 64-bit addition in shared memory, so the
+// carry is passed by hand.
 template <int Threads, int Capacity> struct WideSums {
   static constexpr int value_bits = 54, total_bits = 63;
   alignas(16) u32 low[Capacity], high[Capacity];
@@ -80,9 +81,10 @@ template <int Threads, int Capacity> struct FloatingSums {
     return multiply_add(float(int(carries[slot])), 0x1p32f, float(int(low[slot]))) * power_of_two(exponent(slot));
   }
 
- NGPNET_FN Vector<float, 4> take_four(u32 first) {
+  NGPNET_FN Vector<float, 4> take_four(u32 first) {
     Vector<float, 4> totals;
-    for (u32 k = 0; k < 4; ++k) totals[k] = total(first + k), low[first + k] = carries[first + k] = largest[first + k] = 0;
+    for (u32 k = 0; k < 4; ++k)
+      totals[k] = total(first + k), low[first + k] = carries[first + k] = largest[first + k] = 0;
     return totals;
   }
 

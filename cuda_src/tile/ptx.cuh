@@ -44,7 +44,8 @@ NGPNET_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 NGPNET_FN u32 count_ones(u32 bits) { return __popc(bits); }
 NGPNET_FN u32 leading_zeros(u32 bits) { return __clz(bits); }
 
-// For |x| < 2^54. Only data-centre cards convert 64-bit numbers quickly, and the others go by two words.
+// For |x| < 2^54. Only data-centre cards convert 64-bit numbers quickly, and the others go by two words,
+// which may be one short where the low word is 2^31.
 #if __CUDA_ARCH__ % 100 == 0 && __CUDA_ARCH__ <= 1000
 NGPNET_FN i64 round_to_long(float x) { return __float2ll_rn(x); }
 NGPNET_FN float long_to_float(i64 x) { return __ll2float_rn(x); }

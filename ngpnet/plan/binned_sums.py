@@ -11,16 +11,15 @@ from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 RUN_BITS = 8  # a run of entries stays together in a slice
 SPLIT_SLOT_BITS = 15  # of a record that splits
-MOST_SLICE_BITS = 12
+MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
-BIN_REGISTERS, SUM_REGISTERS = 80, 64
+BIN_REGISTERS, SUM_REGISTERS = 80, 64  # a thread
 NARROW_SUM_THREADS, WIDE_SUM_THREADS = 256, 512  # for entries of up to two features, and of more
 SUMS_PER_THREAD = 16
 FILL = 0.8  # of a block's sums, by a slice of the usual number of records
-LINES_AHEAD = 3
 
 
 def _bits_to_count(count: int) -> int:
@@ -103,14 +102,20 @@ class Binning:
         """Records must address a slice, and the blocks should fill the card."""
         addressable = _bits_to_count(self.entries) - SPLIT_SLOT_BITS
         blocks = 2 * self.scatter.builder.limits.multiprocessors
-        filling = min(_bits_to_count(blocks // len(self.levels)), _bits_to_count(self.entries) - RUN_BITS)
+        filling = min(
+            _bits_to_count(blocks // len(self.levels)), _bits_to_count(self.entries) - RUN_BITS
+        )
         return min(max(addressable, filling, 0), MOST_SLICE_BITS)
 
     @cached_property
     def most_slice_bits(self) -> int:
         """More slices gain nothing once a block has sums for all of one."""
         bits = self.least_slice_bits
-        while bits < MOST_SLICE_BITS and self.groups(bits) > self.capacity and self.entries >> bits > 1 << RUN_BITS:
+        while (
+            bits < MOST_SLICE_BITS
+            and self.groups(bits) > self.capacity
+            and self.entries >> bits > 1 << RUN_BITS
+        ):
             bits += 1
         return bits
 
@@ -193,7 +198,6 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         most_groups=most_groups,
         most_tiles=MOST_TILES,
         records_in_flight=4 if binning.record_bytes <= 12 else 2,
-        lines_ahead=LINES_AHEAD,
         shared_bytes=shared_bytes,
     )
     # The kernel rounds the number of slices up to a power of two, and its spare blocks end at once.
@@ -214,7 +218,9 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         shared_bytes=shared_bytes,
         needs_cache=True,
         beside_previous=beside_previous,
-        blocks_per_multiprocessor=_resident(binning, binning.sum_threads * SUM_REGISTERS, shared_bytes),
+        blocks_per_multiprocessor=_resident(
+            binning, binning.sum_threads * SUM_REGISTERS, shared_bytes
+        ),
     )
 
 

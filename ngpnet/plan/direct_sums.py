@@ -16,7 +16,7 @@ OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside 
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
-BINNED_COST = 2  # of summing one feature of a binned level, against one of a piece
+BINNED_COST = 1.5  # of summing one feature of a binned level, against one of a piece
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
 
