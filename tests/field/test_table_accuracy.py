@@ -21,7 +21,7 @@ pytestmark = pytest.mark.backends("emulator", "cuda")
 # Each back end's field, and its rows.
 RADIANCE = {
     "cuda": (Case("nerf", 3, grid(16, 2, 19, 16, 1.3819)), 2**18),
-    "emulator": (Case("coarsest_middle_finest", 3, grid(3, 2, 19, 16, 128**0.5)), 2**13),
+    "emulator": (Case("coarsest_middle_finest", 3, grid(3, 2, 19, 16, 128**0.5)), 2**14),
 }
 SEVEN_INPUTS = {
     "cuda": (Case("seven_inputs", 7, grid(8, 4, 16, 16, 1.5)), 2**20),
