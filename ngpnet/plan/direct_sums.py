@@ -11,10 +11,12 @@ from ngpnet.rounding import divide_up, round_up
 THREADS = 1024
 SHARE_ROWS = 4096  # the fewest that repay a block for its partial table
 SPARE_SLOTS = 32
+MOST_LISTED = 4096  # faint rows
+OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside the sums
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
-BINNED_COST = 2  # of summing one feature of a binned level, against one of a piece
+BINNED_COST = 1.5  # of summing one feature of a binned level, against one of a piece
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
 
@@ -22,7 +24,12 @@ def most_direct_entries(scatter: Scatter) -> int:
     """The size of the largest level that should be summed directly."""
     pieces = MOST_FLOATING_PIECES if scatter.floating else MOST_PIECES
     columns = sum(grid.width for grid in scatter.builder.layout.encoding.grids)
-    return min(pieces * _piece_entries(scatter), MOST_PARAMS // columns)
+    piece = _piece_entries(scatter)
+    most = min(pieces * piece, MOST_PARAMS // columns)
+    if all(level.size <= most for level in scatter.grid.levels):
+        return most
+    # Pieces pay only by sparing the binning kernels, and a small batch is best left to those alone.
+    return 0 if scatter.builder.is_small else min(piece, most)
 
 
 def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0) -> Launch:
@@ -35,7 +42,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         pieces += [
             (i, first, min(length, size - first), stride) for first in range(0, size, length)
         ]
-        places[i], stride = stride, stride + round_up(size * grid.n_features, 8)
+        places[i], stride = stride, stride + round_up(size, 8) * grid.n_features
 
     owners = len(pieces) * grid.n_features
     most_shares = _shares(owners, builder.limits.multiprocessors)
@@ -51,7 +58,8 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
             Partials(level.offset, count, at, stride, shares, grid.n_features, i)
         )
 
-    capacity = round_up(max(length for _, _, length, _ in pieces), 4) + SPARE_SLOTS
+    capacity = round_up(max(length for _, _, length, _ in pieces), 32) + SPARE_SLOTS
+    shared_bytes = capacity * _slot_bytes(scatter) + OTHER_BYTES
     config = scatter.config(
         {},
         {"TablePiece piece(int i)": "pieces[i]"},
@@ -59,7 +67,9 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         n_pieces=len(pieces),
         levels_are_whole=len(pieces) == len(levels),
         capacity=capacity,
+        most_listed=MOST_LISTED,
         partial_floats=stride,
+        shared_bytes=shared_bytes,
     )
     return make_launch(
         "table_gradient/sum_direct",
@@ -68,13 +78,17 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         scatter.arguments | {"partials": partials},
         threads=THREADS,
         blocks=Blocks(per_group=owners, group_rows=SHARE_ROWS, most=owners * most_shares),
-        shared_bytes=EXCHANGE_BYTES + capacity * scatter.slot_bytes,
+        shared_bytes=shared_bytes,
     )
 
 
+def _slot_bytes(scatter: Scatter) -> int:
+    return 12 if scatter.floating else 4
+
+
 def _piece_entries(scatter: Scatter) -> int:
-    slots = (scatter.builder.limits.shared_bytes - EXCHANGE_BYTES) // scatter.slot_bytes
-    return (slots - SPARE_SLOTS) // 8 * 8
+    slots = (scatter.builder.limits.shared_bytes - OTHER_BYTES) // _slot_bytes(scatter)
+    return (slots - SPARE_SLOTS) // 32 * 32
 
 
 def _shares(owners: int, multiprocessors: int) -> int:

@@ -21,12 +21,23 @@ enum class Traversal { Whole, Down, Up };
 
 NGPNET_FN Quad& quad_at(float* values, u64 first) { return *reinterpret_cast<Quad*>(values + first); }
 
+NGPNET_FN bool is_zero(const Quad& q) { return q[0] == 0.f && q[1] == 0.f && q[2] == 0.f && q[3] == 0.f; }
+
+// What a stage may say, to be spared work: that a table's zero gradients change nothing, and what `update` will load.
+struct NoHints {
+  NGPNET_FN bool ignores_zeros() const { return false; }
+  NGPNET_FN void prefetch(u64) const {}
+};
+
 // Every stage is made from its buffers and its `StepInfo`, has `update<Traversal>(first, gradients)`, and says
 // whether it `averages`. Its settings lie `SettingsOffset` bytes into the state block.
 template <class Stage> struct StageTree {
   Stage root;
 
   NGPNET_FN explicit StageTree(const OptimizerBuffers& buffers) : root(buffers, root_info(*buffers.state)) {}
+
+  NGPNET_FN bool ignores_zeros() const { return root.ignores_zeros(); }
+  NGPNET_FN void prefetch(u64 first) const { root.prefetch(first); }
 
   template <Traversal L = Traversal::Whole> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     root.template update<L>(first, gradients);
@@ -44,12 +55,20 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   NGPNET_FN AdamStage(const OptimizerBuffers& buffers, StepInfo info)
       : buffers(buffers), rule(buffers.state->settings<AdamSettings>(SettingsOffset), info) {}
 
+  NGPNET_FN bool ignores_zeros() const { return !rule.moves(rule.settings.tables, 0.f); }
+
+  NGPNET_FN void prefetch(u64 first) const {
+    prefetch_to_l2(buffers.params + first);
+    prefetch_to_l2(buffers.array<float>(ArraysOffset) + first);
+    prefetch_to_l2(buffers.array<float>(ArraysOffset + 4) + first);
+    prefetch_to_l2(buffers.array<Count>(ArraysOffset + 8) + first);
+  }
+
   // `first` is a multiple of 4. A group in which nothing moves touches no memory.
   template <Traversal L> NGPNET_FN void update(u64 first, const Quad& gradients) const {
     if (L == Traversal::Up) return;
     if (first >= buffers.n_network_params) {
-      const bool any = gradients[0] != 0.f || gradients[1] != 0.f || gradients[2] != 0.f || gradients[3] != 0.f;
-      if (rule.moves(rule.settings.tables, float(any))) update_group(first, gradients, 0);
+      if (rule.moves(rule.settings.tables, float(!is_zero(gradients)))) update_group(first, gradients, 0);
     } else {
       update_group(first, gradients, int(least<u64>(buffers.n_network_params - first, 4)));
     }
@@ -57,7 +76,7 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
 
  private:
   // The group's first `in_network` parameters are the network's. The weights stay in the caches,
-  // because the next batch reads them.
+  // because the next batch reads them. Streaming loads would take a quarter longer where few groups move.
   NGPNET_FN void update_group(u64 first, const Quad& gradients, int in_network) const {
     Quad* const weights_at = reinterpret_cast<Quad*>(buffers.params + first);
     Quad* const first_moments_at = buffers.array<Quad>(ArraysOffset) + first / 4;
@@ -65,8 +84,8 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
     Counts* const counts_at = buffers.array<Counts>(ArraysOffset + 8) + first / 4;
 
     Quad weights = *weights_at;
-    Quad first_moments = load_streaming(first_moments_at), second_moments = load_streaming(second_moments_at);
-    Counts counts = load_streaming(counts_at);
+    Quad first_moments = *first_moments_at, second_moments = *second_moments_at;
+    Counts counts = *counts_at;
     const AdamClass network = rule.settings.network, tables = rule.settings.tables;
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -81,7 +100,7 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   }
 };
 
-template <int SettingsOffset, int ArraysOffset> struct SGDStage {
+template <int SettingsOffset, int ArraysOffset> struct SGDStage : NoHints {
   static constexpr bool averages = false;
   float* params;
   SGDSettings settings;
@@ -99,8 +118,8 @@ template <int SettingsOffset, int ArraysOffset> struct SGDStage {
   }
 };
 
-// Novograd or Shampoo: leaves its gradients and its `StepInfo` for kernels/optimizer/update_blocks.cuh.
-template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
+// Novograd or Shampoo: leaves its gradients and its `StepInfo` for update_blocks.cuh.
+template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage : NoHints {
   static constexpr bool averages = false;
   OptimizerBuffers buffers;
   StepInfo info;
@@ -116,7 +135,7 @@ template <int SettingsOffset, int ArraysOffset> struct BlockwiseStage {
 };
 
 // For the parameters that a Composite gives to no child.
-template <int SettingsOffset, int ArraysOffset> struct FrozenStage {
+template <int SettingsOffset, int ArraysOffset> struct FrozenStage : NoHints {
   static constexpr bool averages = false;
 
   NGPNET_FN FrozenStage(const OptimizerBuffers&, StepInfo) {}

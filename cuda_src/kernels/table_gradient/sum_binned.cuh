@@ -1,129 +1,179 @@
 // Sums one slice's records from all tiles (see records.cuh), and hands the finished gradient to the sink.
+//
+// Sums are kept for *groups* of parameters: four, or all of a wider entry's. Where shared memory cannot hold
+// all of a slice's groups, it holds those that the batch touches, by their rank. The planner sizes slices so
+// that these usually fit; otherwise it reads the records several times.
 #pragma once
 
-#include "kernels/table_gradient/records.cuh"
 #include "kernels/sinks.cuh"
+#include "kernels/table_gradient/slice_records.cuh"
+#include "tile/integer_sums.cuh"
+#include "tile/ranked_set.cuh"
 
 namespace ngpnet {
 
-template <class Config> struct SumBinned : Scatter<Config> {
-  using Base = Scatter<Config>;
+template <class Config> struct SumBinned {
   using Grid = typename Config::Grid;
-  using S = typename Base::S;
-  using Format = Records<Config>;
-  using Record = typename Format::Record;
-  static constexpr int F = Base::F, threads = Config::threads, slice_entries = Format::slice_entries;
-  // Each feature has its own run of slots. The gap spreads an entry's features over the banks.
-  static constexpr int pitch = slice_entries + 4;
-  using Table = IntegerSums<Config::floating, threads, F * pitch>;
+  using Records = SliceRecords<Config>;
+  using Item = Record<Config>;
+  static constexpr int F = Grid::n_features, threads = Config::threads;
+  static constexpr u32 group_size = greatest(F, 4), group_slots = group_size / F, quads = group_size / 4;
+  // Each feature has its own run of sums. The gap spreads a wide entry over the banks.
+  static constexpr u32 capacity = Config::capacity, pitch = capacity * group_slots + 4;
+  using Sums = Choose<Config::floating, FloatingSums<threads, F * pitch>, WideSums<threads, F * pitch>>;
 
-  Format in;
+  Batch batch;
+  int active_levels;
+  BinnedTiles<Config> in;
   typename Config::Sink sink;
 
-  NGPNET_FN void run() {
-    in.n_tiles = divide_up(this->batch.rows, Config::tile_rows);
-    // The regions that were binned last come first, while their records are still in L2.
-    const u32 index = Config::region(in.first_region).first_slice + block_count() - 1 - block_index();
-    const int r = last_at_most<Config::n_regions>(index, [](int i) { return Config::region(i).first_slice; });
-    const Region region = Config::region(r);
-    const u32 slice = index - region.first_slice, first_entry = region.first_entry + slice * slice_entries;
-    const int n_tiles = region.level < this->active_levels ? in.n_tiles : 0;
-    const Span* spans = in.spans_of(r, slice);
-    const Span* strays = in.spans_of(r, divide_up<u32>(region.n_entries, slice_entries));
-    const TileBound* bounds = in.bounds + in.tile_at(r, 0);
-    const u32 first_param = Grid::level(region.level).offset + first_entry * F;
-    const int n_params = least<u32>(region.n_entries - slice * slice_entries, slice_entries) * F;
-    Table sums(shared_memory() + 128, F * pitch);
+  struct Shared {
+    Sums sums;
+    typename Records::Spans spans;
+    RankedSet<threads, Config::most_groups> touched;
+    Choose<(Config::most_groups > 1 << 16), u32, u16> by_rank[capacity];
+    u32 exchange[32];
+  };
+  static_assert(sizeof(Shared) <= Config::shared_bytes);
 
-    if constexpr (Table::needs_bound) {
-      u32 largest = 0;
-      float total = 0.f;
-      NGPNET_ROLLED
-      for (int tile = thread_index(); tile < n_tiles; tile += threads) {
-        const TileBound bound = bounds[tile];
-        const int count = spans[tile].count + strays[tile].count;
-        if (count > 0) largest = greatest(largest, bits_of(bound.largest));
-        total += count > 0 ? fminf(bound.total, bound.largest * power_of_two(total_exponent) * count) : 0.f;
-      }
-      // Rounding to float16 may have carried a value just past the largest.
-      largest = block_max<threads>(largest, shared_memory());
-      sums.bound(float_from_bits(largest < 0x7f000000u ? largest + 0x4000u : largest),
-                 block_sum<threads>(total, shared_memory()));
-    }
-
-    sums.accumulate([&](const auto& add_to_slot) {
-      const auto add = [&](int feature, u32 slot, float value) { add_to_slot(feature * pitch + slot, value); };
-      const int lane = thread_index() % lanes;
-      const Record* const first_tile = in.records + in.tile_at(r, 0) * Format::capacity;
-      const auto open = [&](int tile) {
-        Opening opening = {};
-        if (tile < n_tiles)
-          opening.span = spans[tile], opening.stray = strays[tile], opening.bound.largest = bounds[tile].largest;
-        const Record* first = first_tile + (tile * Format::capacity + opening.span.first + lane);
-        NGPNET_UNROLL
-        for (int k = 0; k < together; ++k) {
-          if (lane + k * lanes < opening.span.count) opening.records[k] = first[k * lanes];
-        }
-        return opening;
-      };
-      Opening next = open(thread_index() / lanes);
-      NGPNET_ROLLED
-      for (int tile = thread_index() / lanes; tile < n_tiles; tile += threads / lanes) {
-        const Opening opening = next;
-        const Span span = opening.span, stray = opening.stray;
-        const Record* records = first_tile + tile * Format::capacity;
-        const float factor = Config::floating ? 1.f : sums.factor * power_of_two(opening.bound.exponent());
-        next = open(tile + threads / lanes);
-        NGPNET_UNROLL
-        for (int k = 0; k < together; ++k) {
-          if (lane + k * lanes < span.count) Format::unpack(opening.records[k], factor, lane_index() % 2, add);
-        }
-        NGPNET_UNROLL_BY(2)
-        for (int i = lane + together * lanes; i < span.count; i += lanes) {
-          Format::unpack(Record(records[span.first + i]), factor, lane_index() % 2, add);
-        }
-        if constexpr (Config::paired) {
-          NGPNET_ROLLED
-          for (int i = lane; i < stray.count; i += lanes) {
-            const u32 name = records[stray.first + i][0];
-            add_stray(tile * Config::tile_rows + (name >> 8), name & 0xff, region.level, first_entry, sums.factor, add);
-          }
-        }
-      }
-    });
-
-    const auto writer = sink.open();
-    NGPNET_ROLLED
-    for (int first = 4 * thread_index(); first < n_params; first += 4 * threads) {
-      Quad gradient;
-      NGPNET_UNROLL
-      for (u32 i = 0; i < 4; ++i) gradient[i] = sums.total((first + i) % F * pitch + (first + i) / F);
-      writer.put(first_param + first, gradient, n_params - first);
-    }
+  NGPNET_FN void run() const {
+    const Slicing<Config> slices(batch.rows);
+    const int index = block_index() >> slices.bits, n_tiles = divide_up(batch.rows, Config::tile_rows);
+    if (index >= in.n_levels) return;
+    const int l = Config::level(in.first_level + index);
+    const u32 slice = block_index() & (slices.count() - 1);
+    const Worker worker = {
+        *this,
+        Grid::level(l),
+        slices,
+        slice,
+        slices.n_slots(Grid::level(l).size) * F / group_size,
+        {in, index * n_tiles, l < active_levels ? n_tiles : 0, slice, shared().spans, shared().exchange}};
+    worker.run();
   }
 
  private:
-  // A few lanes share a span. These are each one's first records, which are usually all.
-  static constexpr int lanes = Config::lanes_per_span, together = Config::records_in_flight;
-  struct Opening {
-    Span span, stray;
-    TileBound bound;
-    Record records[together];
-  };
+  static NGPNET_FN Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-  template <class Add>
-  NGPNET_FN void add_stray(int row, int corner, int l, u32 first_entry, float factor, const Add& add) const {
-    S point[Base::D];
-    this->inputs.load(row, Grid::first_input, point);
-    const Corners<Base::D, S> corners(this->cell(row, point, Grid::level(l)), corner);
-    for (int side = 0; side < 2; ++side) {
-      const u32 slot = corners.entry(Grid::level(l), Grid::hash, side) - first_entry;
-      if (slot >= slice_entries) continue;
-      for (int f = 0; f < F; ++f) {
-        add(f, slot, highest_order(corners.weighted(factor * this->gradients.at(row, Grid::column + l * F + f), side)));
+  struct Worker {
+    const SumBinned& kernel;
+    const Level& level;
+    Slicing<Config> slices;
+    u32 slice, n_groups;
+    Records records;
+
+    NGPNET_FN void run() const {
+      if (records.count == 0 && !kernel.sink.open().wants_zeros()) return;
+      if (Config::most_groups > capacity && n_groups > capacity) sum_touched_groups();
+      else sum_all_groups();
+    }
+
+    NGPNET_FN void sum_all_groups() const {
+      shared().sums.clear(F * pitch);
+      sync_block();
+      add_records([](u32 slot) { return slot; }, [](u32) { return true; });
+      deliver(n_groups, [&](u32 group, u32 quad, const auto& put) { put(group, totals(group, quad)); });
+    }
+
+    NGPNET_FN void sum_touched_groups() const {
+      const auto& touched = shared().touched;
+      const bool wants_zeros = kernel.sink.open().wants_zeros();
+      const u32 n_touched = rank_touched_groups();
+      u32 first = 0;
+      NGPNET_ROLLED
+      do {
+        const u32 n_held = least(n_touched - first, capacity);
+        sync_block();
+        shared().sums.clear(F * pitch);
+        if (!wants_zeros) {
+          touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
+            if (rank - first < capacity) shared().by_rank[rank - first] = group;
+          });
+        }
+        sync_block();
+        add_records(
+            [&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
+            [](u32 place) { return place < capacity * group_slots; });
+        // Zeros go out among the sums, or most sectors of memory would be written twice.
+        deliver(wants_zeros ? n_groups : n_held, [&](u32 i, u32 quad, const auto& put) {
+          const bool has_sums = !wants_zeros || touched.contains(i);
+          const u32 place = wants_zeros ? touched.rank(i) - first : i;
+          if (has_sums ? place >= n_held : first > 0) return;
+          put(wants_zeros ? i : shared().by_rank[i], has_sums ? totals(place, quad) : Quad{});
+        });
+      } while ((first += capacity) < n_touched);
+    }
+
+    // A warp calls this when it has added its records. Any earlier, and L2 would lose the lines before their use.
+    NGPNET_FN void prefetch_slice() const {
+      constexpr u32 line = 32;  // parameters
+      const auto writer = kernel.sink.open();
+      for (u32 i = line * thread_index(); i < n_groups * group_size; i += line * threads) {
+        const u32 param = slices.entry_at(slice, i / F) * F;
+        if (param < level.size * F) writer.prefetch(level.offset + param);
       }
     }
-  }
+
+    NGPNET_FN u32 rank_touched_groups() const {
+      shared().touched.clear(n_groups);
+      sync_block();
+      records.for_each([&](const Item& item, u32) {
+        item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot / group_slots); });
+      });
+      sync_block();
+      return shared().touched.count_members(n_groups, shared().exchange);
+    }
+
+    // The brightest tile's values are multiplied by 2 to this power: the most at which no sum can overflow.
+    NGPNET_FN int shift() const {
+      if constexpr (Config::floating) return 0;
+      else
+        return least(Sums::total_bits - 1 - bits_to_count(greatest(records.count, 1u)), Sums::value_bits) -
+               Item::value_bits;
+    }
+
+    template <class PlaceOf, class IsHeld>
+    NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) const {
+      const int offset = shift() - records.greatest_exponent;
+      shared().sums.accumulate([&](const auto& add) {
+        records.for_each([&](const Item& item, u32 exponent) {
+          const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
+          item.for_each_corner(factor, [&](u32 slot, const float (&values)[F]) {
+            const u32 place = place_of(slot);
+            if (!is_held(place)) return;
+            NGPNET_UNROLL
+            for (int f = 0; f < F; ++f) add((f ^ Item::lane_features()) * pitch + place, values[f]);
+          });
+        });
+        if (n_groups <= capacity && records.count >= n_groups) prefetch_slice();
+      });
+    }
+
+    // Of one quad of the group whose sums are at `place`. A tile's `not_finite` makes every total NaN or infinite.
+    NGPNET_FN Quad totals(u32 place, u32 quad) const {
+      const float unit = power_of_two(-shift()), scale = float_from_bits(records.greatest_exponent << 23);
+      Quad gradient;
+      NGPNET_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        gradient[k] = shared().sums.total((4 * quad + k % F) * pitch + place * group_slots + k / F);
+        if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
+      }
+      return gradient;
+    }
+
+    // Calls visit(i, quad, put) for each quad of `count` groups. put(group, gradient) hands that quad to the sink.
+    template <class Visit> NGPNET_FN void deliver(u32 count, const Visit& visit) const {
+      const auto writer = kernel.sink.open();
+      const u32 offset = level.offset, n_params = level.size * F;
+      NGPNET_ROLLED
+      for (u32 i = thread_index(); i < count * quads; i += threads) {
+        visit(i / quads, i % quads, [&](u32 group, const Quad& gradient) {
+          const u32 param = slices.entry_at(slice, group * group_slots) * F + i % quads * 4;
+          if (param < n_params) writer.put(offset + param, gradient, n_params - param);
+        });
+      }
+    }
+  };
 };
 
 }  // namespace ngpnet
