@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 
-from ngpnet._device import Device
+from ngpnet._runtime.device import Device
 from ngpnet.plan.request import DeviceLimits
 from tests.emulator import driver_table
 from tests.emulator.compiler import build_kernel, build_runtime

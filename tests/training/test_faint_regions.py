@@ -43,7 +43,6 @@ def fit(device, precision, encoding, network, rows, steps, cycles):
 
 
 @pytest.mark.backends("emulator", "cuda")
-@pytest.mark.repetitive
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_the_faint_half_of_a_picture_is_learnt(device, backend, precision):
     bright, faint = fit(device, precision, *SIZES[backend])
