@@ -12,6 +12,7 @@ from benchmarks.peer import RECORDED
 from benchmarks.report import geometric_means, kernel_lines
 from benchmarks.run import Run
 from benchmarks.workloads import read_workloads
+from ngpnet.dtypes import FLOAT_TYPES
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -20,6 +21,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", help=f"workloads; by default {', '.join(known)}")
     parser.add_argument("--kind", action="append", choices=KINDS, help="time only this kind of row")
     parser.add_argument("--batch", type=int, help="rows a call, in place of each workload's own")
+    parser.add_argument("--precision", choices=FLOAT_TYPES, default="float16", help="ours alone")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; by default the GPU if there is one")
     parser.add_argument("--recorded", action="store_true", help="do not time tinycudann itself")
     parser.add_argument(
@@ -36,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
 
     workloads = [known[name] for name in options.names or known]
     workloads = [replace(each, batch=options.batch or each.batch) for each in workloads]
-    run = Run(options.device, live_peer=not options.recorded)
+    run = Run(options.device, live_peer=not options.recorded, precision=options.precision)
     print(run.introduction())
     kernels = options.kernels and run.device != "cpu" and can_profile()
     if options.kernels and not kernels:
@@ -44,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
     print(f"\n{run.table.header()}", flush=True)
     rows = run.measure(workloads, options.kind or list(KINDS), kernels)
 
-    means = geometric_means(rows)
+    means = geometric_means([row for row in rows if not known[row.workload].repeats])
     for kind, ratios in means.items():
         print(run.table.mean(kind, ratios))
     for row in rows:

@@ -28,7 +28,7 @@ class Case(ABC):
         return True
 
     @abstractmethod
-    def __init__(self, workload: Workload, device: str) -> None: ...
+    def __init__(self, workload: Workload, device: str, precision: str = "float16") -> None: ...
 
     @abstractmethod
     def check(self) -> None:
@@ -44,9 +44,11 @@ class Inference(Case):
 
     kind = "inference"
 
-    def __init__(self, workload: Workload, device: str) -> None:
+    def __init__(self, workload: Workload, device: str, precision: str = "float16") -> None:
         self.n = workload.batch
-        self.field = ngpnet.Field(*workload.field_arguments, param_dtype="float16", device=device)
+        self.field = ngpnet.Field(
+            *workload.field_arguments, precision=precision, param_dtype="float16", device=device
+        )
         self.initial = self.field.initial_params()
         probe = _probe_params(self.field, self.initial, 2500).astype(np.float16)
         self.params = ngpnet.DeviceArray.from_numpy(probe, device=device)
@@ -75,9 +77,9 @@ class Step(Case):
     table_gain: ClassVar[float] = 2500
     eikonal_weight: ClassVar[float | None] = None
 
-    def __init__(self, workload: Workload, device: str) -> None:
+    def __init__(self, workload: Workload, device: str, precision: str = "float16") -> None:
         self.n = workload.batch
-        self.model = ngpnet.Model(*workload.field_arguments, device=device)
+        self.model = ngpnet.Model(*workload.field_arguments, precision=precision, device=device)
         self.initial = self.model.get_params()
         self.probe = _probe_params(self.model.field, self.initial, self.table_gain)
         self.x, self.target = _upload(workload.x, device), _upload(workload.target, device)

@@ -22,6 +22,15 @@ def import_peer() -> Any:
     return tcnn
 
 
+def peer_if_usable(device: str) -> Any:
+    """The real `tinycudann`, or else None."""
+    try:
+        return None if device == "cpu" else import_peer()
+    except (ImportError, OSError) as error:
+        print(f"tinycudann does not import: {error}")
+        return None
+
+
 def jit_modes(tcnn: Any) -> tuple[bool, ...]:
     has_jit = hasattr(tcnn, "supports_jit_fusion") and tcnn.supports_jit_fusion()
     return (False, True) if has_jit else (False,)

@@ -1,8 +1,11 @@
 """The results, as a table and as JSON."""
 
+import json
 import statistics
+import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from benchmarks.kernels import KernelTime
 
@@ -13,7 +16,7 @@ class Row:
     kind: str
     batch: int
     microseconds: float | None = None  # None if it failed or gave a wrong result
-    peer: dict[str, float] = field(default_factory=dict)  # tiny-cuda-nn's, "recorded" or "measured"
+    peer: dict[str, float] = field(default_factory=dict)  # the rivals' times, by their source
     kernels: list[KernelTime] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -60,6 +63,16 @@ class Table:
     def _line(self, workload: str, kind: str, ours: str, peers: dict[str, tuple[str, str]]) -> str:
         cells = ["{:>11}{:>8}".format(*peers.get(source, ("", "-"))) for source in self.sources]
         return f"{workload:<18}{kind:<16}{ours:>10}{''.join(cells)}"
+
+
+def conclude(rows: list[Row], path: Path | None) -> int:
+    """Says why rows failed, writes all to `path` as JSON, and returns the exit status."""
+    failed = [row for row in rows if row.errors]
+    for row in failed:
+        print(f"\n{row.workload} {row.kind} failed: {row.errors[0]}", file=sys.stderr)
+    if path:
+        path.write_text(json.dumps([asdict(row) for row in rows], indent=2))
+    return 1 if failed else 0
 
 
 def kernel_lines(row: Row) -> str:

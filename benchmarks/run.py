@@ -14,7 +14,8 @@ from benchmarks.workloads import Workload, read_workloads
 
 
 class Run:
-    def __init__(self, device: str | None, live_peer: bool) -> None:
+    def __init__(self, device: str | None, live_peer: bool, precision: str = "float16") -> None:
+        self.precision = precision
         self.clock: Clock = HostClock()
         self.peer: LivePeer | None = None
         with ngpnet.Field(1, encoding={"otype": "Identity"}, device=device) as field:
@@ -42,7 +43,10 @@ class Run:
         """Prints each row as it is known. A failure is noted in its row, and the rest go on."""
         jobs = [(w, Row(w.name, k, w.batch)) for w in workloads for k in kinds if KINDS[k].suits(w)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            cases = [pool.submit(KINDS[row.kind], workload, self.device) for workload, row in jobs]
+            cases = [
+                pool.submit(KINDS[row.kind], workload, self.device, self.precision)
+                for workload, row in jobs
+            ]
 
         for (workload, row), case in zip(jobs, cases, strict=True):
             with noting_failure(row.errors):
@@ -64,7 +68,7 @@ class Run:
         return rows
 
     def _retry(self, workload: Workload, row: Row, kernels: bool) -> Row:
-        arguments = self.device, self.peer is not None, workload, row.kind, kernels
+        arguments = self.device, self.peer is not None, self.precision, workload, row.kind, kernels
         with noting_failure(row.errors):
             return in_new_process(_measure_alone, *arguments)
         return row
@@ -79,9 +83,9 @@ class Run:
 
 
 def _measure_alone(
-    device: str, live_peer: bool, workload: Workload, kind: str, kernels: bool
+    device: str, live_peer: bool, precision: str, workload: Workload, kind: str, kernels: bool
 ) -> Row:
-    return Run(device, live_peer).measure([workload], [kind], kernels)[0]
+    return Run(device, live_peer, precision).measure([workload], [kind], kernels)[0]
 
 
 def _live_peer(ordinal: int) -> LivePeer | None:

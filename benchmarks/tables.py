@@ -1,11 +1,9 @@
 """Times forward + backward on four large grids, for points that lie in many ways."""
 
 import argparse
-import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -16,9 +14,9 @@ import ngpnet
 from benchmarks.buffers import PASSES, Buffers
 from benchmarks.failures import noting_failure
 from benchmarks.options import add_common_options, positive
-from benchmarks.peer import import_peer, jit_modes
+from benchmarks.peer import jit_modes, peer_if_usable
 from benchmarks.points import POINTS
-from benchmarks.report import Row, Table
+from benchmarks.report import Row, Table, conclude
 from benchmarks.timing import Clock, EventClock, clock_for, time_briefly
 from benchmarks.workloads import hash_grid, read_workloads
 
@@ -85,14 +83,6 @@ def measure(row: Row, field: ngpnet.Field, clock: Clock, peer: Peer | None) -> N
         row.peer["measured"] = peer.time(buffers, row.batch)
 
 
-def _import_peer(device: str) -> Any:
-    try:
-        return None if device == "cpu" else import_peer()
-    except (ImportError, OSError) as error:
-        print(f"tinycudann does not import: {error}")
-        return None
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tables", description=__doc__)
     parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS))
@@ -101,7 +91,7 @@ def main(argv: list[str] | None = None) -> int:
     add_common_options(parser)
     options = parser.parse_args(argv)
 
-    clock, tcnn = clock_for(options.device), _import_peer(options.device)
+    clock, tcnn = clock_for(options.device), peer_if_usable(options.device)
     table = Table(["measured"] if tcnn else [])
     print(f"Microseconds of forward + backward on {clock.card}, with float32 parameters.")
     print(f"\n{table.header()}", flush=True)
@@ -115,13 +105,7 @@ def main(argv: list[str] | None = None) -> int:
             with noting_failure(row.errors):
                 measure(row, fields[grid].result(), clock, peer)
             print(table.row(row), flush=True)
-
-    failed = [row for row in rows if row.errors]
-    for row in failed:
-        print(f"\n{row.workload} {row.kind} failed: {row.errors[0]}", file=sys.stderr)
-    if options.json:
-        options.json.write_text(json.dumps([asdict(row) for row in rows], indent=2))
-    return 1 if failed else 0
+    return conclude(rows, options.json)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Workload:
     network: dict[str, Any]
     batch: int
     inputs: str  # uniform, rays
+    repeats: bool = False  # another workload at another batch size, and so counts in no mean
 
     @property
     def field_arguments(self) -> tuple[int, int, dict[str, Any], dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.failures import card_answers, in_new_process, noting_failure
-from benchmarks.peer import RECORDED, import_peer
+from benchmarks.peer import RECORDED, peer_if_usable
 from benchmarks.pytorch.nothing import Nothing
 from benchmarks.pytorch.peer import measured_time, recorded_time
 from benchmarks.pytorch.shapes import Batch, Shape
@@ -24,7 +24,7 @@ class Run:
         self.device = device
         self.clock: Clock = HostClock()
         self.stream: Any = None
-        self.tcnn: Any = None
+        self.tcnn = peer_if_usable(device) if live_peer else None
         self.callers = {"": Eager}  # by the suffix of a row's kind
         if device != "cpu":
             torch.cuda.set_device(device)
@@ -32,10 +32,6 @@ class Run:
             self.clock = EventClock(torch.cuda.current_device(), self.stream.cuda_stream)
             self.callers["/graph"] = Graphs
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-            try:
-                self.tcnn = import_peer() if live_peer else None
-            except (ImportError, OSError) as error:
-                print(f"tinycudann does not import: {error}")
         self.table = Table(["recorded", "measured"] if self.tcnn else ["recorded"])
 
     def introduction(self) -> str:

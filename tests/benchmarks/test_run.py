@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.cases import KINDS, Inference, Step, WrongResultError
+from benchmarks.report import Row
 from benchmarks.run import Run
 from benchmarks.workloads import read_workloads
 
@@ -64,3 +65,22 @@ def test_one_wrong_level_fails_the_check():
     case.expected_dparams[case.model.field.layout[-1].offset :] *= 1.2
     with pytest.raises(WrongResultError, match=r"grid0\.level7"):
         case.check()
+
+
+def test_the_precision_reaches_the_timed_field(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Step, "check", lambda self: seen.append(self.model.field.precision))
+    monkeypatch.setattr(Inference, "check", lambda self: seen.append(self.field.precision))
+    assert main(["small", "--batch=10", "--device=cpu", "--precision=float32"]) == 0
+    assert seen == ["float32", "float32"]
+
+
+def test_a_workload_at_another_batch_size_counts_in_no_mean(monkeypatch, tmp_path):
+    rows = [
+        Row(name, "step", 1, 1.0, {"recorded": time})
+        for name, time in [("volume", 2.0), ("volume-16k", 100.0), ("small", 8.0)]
+    ]
+    monkeypatch.setattr(Run, "measure", lambda *_: rows)
+    assert main(["--device=cpu", f"--json={tmp_path / 'results.json'}"]) == 0
+    means = json.loads((tmp_path / "results.json").read_text())["geometric_means"]
+    assert means == {"step": {"recorded": pytest.approx(4)}}
