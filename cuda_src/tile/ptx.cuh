@@ -52,8 +52,9 @@ NGPNET_FN float long_to_float(i64 x) { return __ll2float_rn(x); }
 #else
 NGPNET_FN i64 round_to_long(float x) {
   constexpr float rounder = 0x1.8p55f;  // leaves the nearest multiple of 2^32 in the low bits of a sum
-  const float rounded = x + rounder;
-  return (u64(bits_of(rounded) - bits_of(rounder)) << 32) + __float2int_rn(x - (rounded - rounder));
+  // Plain additions could be fused with a product that gives x, in some copies of a loop and not in others.
+  const float rounded = __fadd_rn(x, rounder);
+  return (u64(bits_of(rounded) - bits_of(rounder)) << 32) + __float2int_rn(__fadd_rn(x, rounder - rounded));
 }
 // Read as signed, the low word cannot cancel the high one.
 NGPNET_FN float long_to_float(i64 x) { return fmaf(float(int((x - int(x)) >> 32)), 0x1p32f, float(int(x))); }

@@ -89,6 +89,13 @@ def test_rounding_to_64_bits_goes_to_nearest_even(device):
     np.testing.assert_array_equal(out.view(np.int64), np.rint(x).astype(np.int64))
 
 
+def test_a_product_is_a_float_before_it_is_rounded_to_64_bits(device):
+    """Fused only here and there, it would make a sum depend on which lane takes which term."""
+    a, b = np.random.default_rng(0).uniform(2**20, 2**26, (2, 32)).astype(np.float32)
+    out = run(device, "out[t] = round_to_long(a[t] * b[t]);", a=a, b=b, out=np.zeros(32, np.uint64))
+    np.testing.assert_array_equal(out.out, (a * b).astype(np.uint64))
+
+
 def test_64_bit_numbers_become_floats_though_their_words_cancel(device):
     sizes = [0, 1, 3, 2**24 - 1, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 1, 2**32, 2**32 + 1]
     x = np.outer([1, -1], [*sizes, 3**21, 3**25, 3**30, 3**35, 3**39, 2**62 + 2**31])
