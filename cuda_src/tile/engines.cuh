@@ -1,4 +1,4 @@
-// The three ways to multiply, behind one interface. For a warp's 16 rows:
+// The ways to multiply, behind one interface. For a warp's 16 rows:
 //
 //   multiply<Transpose, Add>(sums, a, w)   sums (+)= a w^T, or with Transpose a w
 //   outer<Rows>(sums, left, m, right)      sums += (columns m to m + 15 of left)^T right
@@ -17,7 +17,7 @@ struct SynchronousEngine {
   template <int Pending, int N> static NGPNET_FN void wait(Sums<N>&) {}
 };
 
-// Plain multiply-adds, for float32.
+// Plain multiply-adds, for float32 on sm_75.
 struct FloatEngine : SynchronousEngine {
   using Type = float;
 
@@ -59,6 +59,73 @@ struct FloatEngine : SynchronousEngine {
 
  private:
   static NGPNET_FN Pair<float> pair_at(const float* first) { return *reinterpret_cast<const Pair<float>*>(first); }
+};
+
+// float32 on tensor cores, from sm_80 on. A number is a high and a low part of 11 bits each, both with float's range,
+// and a product is high * high + high * low + low * high.
+struct SplitEngine : SynchronousEngine {
+  using Type = float;
+
+  // The instruction gives lane 4g + t the terms t and t + 4. Any two will do, if both operands agree.
+  template <bool Transpose, bool Add, int N, int K, int Columns>
+  static NGPNET_FN void multiply(Sums<N>& sums, Operand<float, K> a, Matrix<float, Columns> w) {
+    if (!Add) sums = {};
+    // Down a block's column, half the lanes start with their second term, or two would share each bank.
+    const bool swaps = Transpose && lane_index() % 4 >= 2;
+    const int first = 8 * (column_of_lane(0) + swaps) + lane_index() / 4;
+    // Unrolled, ptxas puts the additions off until it spills. So the next columns move down to the first registers.
+    NGPNET_ROLLED
+    for (int k = 0; k < K / 8; k += 2) {
+      step(
+          sums, [&](int i, int h, int e) { return swaps ? a.at[i][h][1 - e] : a.at[i][h][e]; },
+          [&](int i, int j) {
+            if constexpr (Transpose) return Pair<float>{w.block(k + i, j)[first], w.block(k + i, j)[first ^ 8]};
+            else return w.pair_of_lane(j, k + i);
+          });
+      for_each_pair<K - 16>([&](int j, int h) { a.at[j][h] = a.at[j + 2][h]; });
+    }
+  }
+
+  template <int Rows, int N, int M>
+  static NGPNET_FN void outer(Sums<N>& sums, Matrix<float, M> left, int m, Matrix<float, N> right) {
+    const int first = 8 * (lane_index() % 4) + lane_index() / 4;
+    NGPNET_ROLLED
+    for (int k = 0; k < Rows / 8; k += 2) {
+      step(
+          sums, [&](int i, int h, int e) { return left.block(k + i, m / 8 + h)[first + 32 * e]; },
+          [&](int i, int j) { return Pair<float>{right.block(k + i, j)[first], right.block(k + i, j)[first + 32]}; });
+    }
+  }
+
+ private:
+  // The high part is rounded to the nearest, so that what the low one loses has no bias.
+  template <int N> struct Split {
+    u32 high[N], low[N];
+
+    NGPNET_FN explicit Split(const Vector<float, N>& x) {
+      for (int i = 0; i < N; ++i)
+        high[i] = (bits_of(x[i]) + 0x1000) & ~0x1fffu, low[i] = bits_of(x[i] - float_from_bits(high[i]));
+    }
+  };
+
+  // Adds 16 terms, in halves i. Tensor cores round sums towards zero, so small terms go first and long sums stay
+  // outside.
+  template <int N, class Left, class Right>
+  static NGPNET_FN void step(Sums<N>& sums, const Left& left, const Right& right) {
+    const auto half = [&](int i) { return Split<4>({left(i, 0, 0), left(i, 1, 0), left(i, 0, 1), left(i, 1, 1)}); };
+    const Split<4> a[] = {half(0), half(1)};
+    NGPNET_UNROLL
+    for (int j = 0; j < N / 8; ++j) {
+      const Split<2> b[] = {Split<2>(right(0, j)), Split<2>(right(1, j))};
+      float terms[4] = {};
+      for (int i = 0; i < 2; ++i) {
+        warp_mma_tf32(terms, a[i].low, b[i].high[0], b[i].high[1]);
+        warp_mma_tf32(terms, a[i].high, b[i].low[0], b[i].low[1]);
+      }
+      for (int i = 0; i < 2; ++i) warp_mma_tf32(terms, a[i].high, b[i].high[0], b[i].high[1]);
+      for (int i = 0; i < 4; ++i) sums.at[j][i / 2][i % 2] += terms[i];
+    }
+  }
 };
 
 // mma.sync, on sm_75 and up.

@@ -205,6 +205,14 @@ template <class T> NGPNET_FN void warp_mma(float* sums, const u32 (&a)[4], u32 b
 #undef NGPNET_MMA
 }
 
+// sums[16x8] += a[16x8] b[8x8], with the fragments of mma.m16n8k8, from sm_80 on. It ignores each float's last 13 bits.
+NGPNET_FN void warp_mma_tf32(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // ---- Warpgroup products (sm_90a): four warps, 64 rows, asynchronous.
 
 // Makes this thread's stores to shared memory visible to later warpgroup products.

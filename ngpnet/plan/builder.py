@@ -196,7 +196,7 @@ class Builder:
 
     def engine(self, *, whole_warpgroups: bool = True) -> str:
         if self.precision == "float32":
-            return "FloatEngine"
+            return "SplitEngine" if self.limits.architecture >= 80 else "FloatEngine"
         is_hopper = self.limits.architecture == 90 and whole_warpgroups
         return f"{'WarpgroupEngine' if is_hopper else 'WarpEngine'}<{self.type_name}>"
 

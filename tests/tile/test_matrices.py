@@ -81,6 +81,20 @@ def test_warp_mma(device, name):
     np.testing.assert_array_equal(sums, fragments(a @ b + c))
 
 
+def test_warp_mma_tf32(device):
+    """Each operand's last 13 bits are set, which would show in the sums if they counted."""
+    require_architecture(device, lambda architecture: architecture >= 80)
+    body = """
+      const int g = t / 4, k = t % 4;
+      const u32 mine[4] = {a[8 * g + k], a[8 * g + k + 64], a[8 * g + k + 4], a[8 * g + k + 68]};
+      warp_mma_tf32(sums + 4 * t, mine, b[8 * k + g], b[8 * k + g + 32]);
+    """
+    a, b, c = integers(0, 16, 8), integers(1, 8, 8), integers(2, 16, 8)
+    a_bits, b_bits = (operand.view(np.uint32) | 0x1FFF for operand in (a, b))
+    sums = run(device, body, a=a_bits, b=b_bits, sums=fragments(c)).sums
+    np.testing.assert_array_equal(sums, fragments(a @ b + c))
+
+
 def warpgroup_body(n, products):
     pin = f"NGPNET_UNROLL for (int i = 0; i < {n // 2}; ++i) pin_register(s[i]);"
     return f"""

@@ -98,4 +98,23 @@ void warp_mma(Format format, float* sums, const u32* a, u32 b0, u32 b1, Site sit
   });
 }
 
+void warp_mma_tf32(float* sums, const u32* a, u32 b0, u32 b1, Site site) {
+  struct Mma {
+    float* sums;
+    const u32* a;
+    u32 b[2];
+  } mine = {sums, a, {b0, b1}};
+  meet_warp("warp_mma_tf32", site, &mine, [](void* const* lanes) {
+    const auto tf32 = [](u32 bits) { return float_from_bits(bits >> 13 << 13); };
+    LeftOperand a = {};
+    RightOperand b = {};
+    for (int lane = 0; lane < warp_lanes; ++lane) {
+      const Mma& mma = operands_of<Mma>(lanes, lane);
+      for (int i = 0; i < 4; ++i) a[group_of(lane) + i % 2 * 8][lane % 4 + i / 2 * 4] = tf32(mma.a[i]);
+      for (int i = 0; i < 2; ++i) b[lane % 4 + i * 4][group_of(lane)] = tf32(mma.b[i]);
+    }
+    multiply(a, b, true, [&](int lane) { return operands_of<Mma>(lanes, lane).sums; });
+  });
+}
+
 }  // namespace ngpnet::emulator

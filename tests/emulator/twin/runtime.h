@@ -44,6 +44,7 @@ u32 halves_are_positive(u32 pair);
 void load_matrices(u32* matrices, const void* row, bool transpose, Site site);
 void store_matrices(void* row, const u32* matrices, Site site);
 void warp_mma(Format format, float* sums, const u32* a, u32 b0, u32 b1, Site site);
+void warp_mma_tf32(float* sums, const u32* a, u32 b0, u32 b1, Site site);
 
 // A wgmma.m64nNk16, as one lane issues it. `a` is null where that operand is in shared memory.
 struct Product {

@@ -128,6 +128,10 @@ template <class T> NGPNET_FN void warp_mma(float* sums, const u32 (&a)[4], u32 b
   emulator::warp_mma(format_of<T>, sums, a, b0, b1, {file, line});
 }
 
+NGPNET_FN void warp_mma_tf32(float* sums, const u32 (&a)[4], u32 b0, u32 b1, NGPNET_CALLER) {
+  emulator::warp_mma_tf32(sums, a, b0, b1, {file, line});
+}
+
 // ---- Warpgroup products
 
 using emulator::fence_shared_for_products;
