@@ -31,6 +31,12 @@ template <class T, int Width> struct RowMajor {
   }
 
   template <int N> NGPNET_FN void store(Rows rows, int first_column, const Sums<N>& x) const {
+    if constexpr (Width % 2 == 1 && Width > 16) store_by_rows(rows, first_column, x);
+    else store_by_fragments(rows, first_column, x);
+  }
+
+ private:
+  template <int N> NGPNET_FN void store_by_fragments(Rows rows, int first_column, const Sums<N>& x) const {
     const bool in_pairs = Width % 2 == 0 && is_aligned_for<Pair<T>>(data);
     for_each_pair<N>([&](int j, int h) {
       const int row = rows.of_lane(h), column = first_column + column_of_lane(j);
@@ -42,6 +48,29 @@ template <class T, int Width> struct RowMajor {
         if (column + 1 < Width) at(row, column + 1) = narrow<T>(x.at[j][h][1]);
       }
     });
+  }
+
+  // Odd rows rule pairs out, and a fragment's single elements would write each sector four times. So lanes first trade
+  // elements, until the warp holds 32 columns of one row in each register.
+  template <int N> NGPNET_FN void store_by_rows(Rows rows, int first_column, const Sums<N>& x) const {
+    const int g = lane_index() / 4;
+    NGPNET_UNROLL
+    for (int j = 0; j < least(N, Width + 7) / 8; j += 4) {
+      if (first_column + 8 * j >= Width) break;
+      const int column = column_of_lane(j + g / 2, g % 2);
+      NGPNET_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        float eight[8];
+        for (int i = 0; i < 8; ++i) eight[i] = j + i / 2 < N / 8 ? x.at[j + i / 2][h][i % 2] : 0.f;
+        transpose_with_groups(eight);
+        if (column >= N || first_column + column >= Width) continue;
+        T* const to = &at(rows.first + h, first_column + column);
+        NGPNET_UNROLL
+        for (int i = 0; i < 8; ++i) {
+          if (rows.first + 2 * i + h < rows.n) to[2 * i * Width] = narrow<T>(eight[i]);
+        }
+      }
+    }
   }
 };
 

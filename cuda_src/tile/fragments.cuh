@@ -91,6 +91,20 @@ template <class T, int N> NGPNET_FN Sums<N> to_sums(const Operand<T, N>& packed)
   return x;
 }
 
+// Lane 4g + t gets as x[i] what lane 4i + t had as x[g].
+NGPNET_FN void transpose_with_groups(float (&x)[8]) {
+  NGPNET_UNROLL
+  for (int bit = 1; bit < 8; bit *= 2) {
+    const bool is_upper = lane_index() & 4 * bit;
+    NGPNET_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (i & bit) continue;
+      const float traded = shuffle_xor(is_upper ? x[i] : x[i | bit], 4 * bit);
+      x[i] = is_upper ? traded : x[i], x[i | bit] = is_upper ? x[i | bit] : traded;
+    }
+  }
+}
+
 // Columns [First, First + Width).
 template <int First, int Width, int N> NGPNET_FN Sums<Width> columns_of(const Sums<N>& x) {
   Sums<Width> part;

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ngpnet.layout.parts import Layer
+from ngpnet.layout.parts import Fill, Formula, Layer, Layout
 from ngpnet.plan.builder import BATCH, OUTPUT, Arguments, Builder, Partials, prefixed, rows_of
 from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.source import TYPE_NAMES, Constant, struct
@@ -61,6 +61,15 @@ def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -
     return _boundary(builder, layer, width, builder.type_name, arguments)
 
 
+def lone_identity(layout: Layout) -> Formula | None:
+    """The encoding, if all it does is to hand the inputs to a network, scaled and padded."""
+    steps = [step for step in layout.encoding.steps if not isinstance(step, Fill)]
+    if not layout.layers or len(steps) != 1 or not isinstance(step := steps[0], Formula):
+        return None
+    is_whole = (step.kind, step.column, step.n_inputs) == ("Identity", 0, layout.n_input_dims)
+    return step if is_whole else None
+
+
 def encoding_gradients(builder: Builder) -> list[Argument]:
     """The arrays of the gradient by the encoding's columns, one for each part."""
     return _gradient_arrays(builder, "float32", builder.layout.encoding.n_columns)
@@ -73,7 +82,10 @@ def encoding_boundary(
     features: Arguments | None = None,
     holds_values: bool = True,
 ) -> Endpoint:
-    """Precedes the first layer. It may be the gathered `features` of a lone grid, as they are."""
+    """Precedes the first layer. It may be the gathered `features` of a lone grid, as they are.
+
+    Without `gradients`, a job's dx comes straight from it, which takes a `lone_identity`.
+    """
     encoding = builder.layout.encoding
     width, tangent_type, arguments = encoding.width, builder.type_name, {}
     if features:
@@ -83,7 +95,11 @@ def encoding_boundary(
             arguments["tangents.array.data"] = features["gathered.features.tangents.data"]
     elif holds_values:
         arguments = _activations(builder, width)
-    return _boundary(builder, None, width, tangent_type, arguments | _gradient_arguments(gradients))
+    arguments |= _gradient_arguments(gradients)
+    if builder.job.dx and not gradients and (identity := lone_identity(builder.layout)):
+        arguments["dx.data"] = rows_of(Binding.DX, identity.n_inputs)
+        return _boundary(builder, None, width, tangent_type, arguments, identity)
+    return _boundary(builder, None, width, tangent_type, arguments)
 
 
 def head(builder: Builder, gradients: list[Argument]) -> Endpoint:
@@ -150,7 +166,12 @@ def _gradient_arguments(gradients: list[Argument]) -> Arguments:
 
 
 def _boundary(
-    builder: Builder, layer: Layer | None, width: int, tangent_type: str, arguments: Arguments
+    builder: Builder,
+    layer: Layer | None,
+    width: int,
+    tangent_type: str,
+    arguments: Arguments,
+    identity: Formula | None = None,
 ) -> Endpoint:
     """Follows `layer`, or the encoding, whose gradient is float and covers all its columns."""
     own = builder.type_name
@@ -161,6 +182,8 @@ def _boundary(
         "reverses": builder.job.reverses,
         "width": width,
         "gradient_width": width if layer else builder.layout.encoding.n_columns,
+        "dx_width": identity.n_inputs if identity else 0,
+        "dx_scale": float(identity.scale) if identity else 1.0,
     }
     return Endpoint("Boundary", types, constants, arguments)
 

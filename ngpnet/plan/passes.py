@@ -33,7 +33,13 @@ from ngpnet.plan.encoding import (
     prefers_inline_gather,
 )
 from ngpnet.plan.joins import plan_join
-from ngpnet.plan.layers import encoding_boundary, encoding_gradients, head, weight_arguments
+from ngpnet.plan.layers import (
+    encoding_boundary,
+    encoding_gradients,
+    head,
+    lone_identity,
+    weight_arguments,
+)
 from ngpnet.plan.network import group_layers, plan_network
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Plan, Schedule
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Pass, Terms
@@ -96,10 +102,11 @@ def _plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> Non
     """`gathered` is as for `_plan_sweeps`."""
     job, encoding = builder.job, builder.layout.encoding
     scatters = job.dparams and bool(encoding.grids)
-    gradients = encoding_gradients(builder) if job.dx or scatters else []
+    pulls_back = job.dx and not lone_identity(builder.layout)
+    gradients = encoding_gradients(builder) if pulls_back or scatters else []
     gathered = _plan_sweeps(builder, gradients, gathered)
 
-    if job.dx or (scatters and encoding.reductions):
+    if pulls_back or (scatters and encoding.reductions):
         plan_pullback(builder, gathered, gradients)
     if job.dparams:
         for grid in encoding.grids:

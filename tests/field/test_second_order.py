@@ -10,7 +10,15 @@ from tests.field.cases import DEEP_FIELD, EVERY_LEVEL_KIND, LARGE_GRID, Case, gr
 from tests.field.subject import assert_same_bits
 from tests.field.vocabulary import VOCABULARY
 
-EMULATED = ("mixture_mlp", "product_of_planes", "width_256", "bfloat16_field", "float32_grid")
+EMULATED = (
+    "mixture_mlp",
+    "product_of_planes",
+    "width_256",
+    "bfloat16_field",
+    "float32_grid",
+    "odd_rows",
+    "float32_narrow",
+)
 SURFACE = Case(
     "surface",
     3,

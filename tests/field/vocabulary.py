@@ -75,6 +75,8 @@ SHAPES = (
     Case("width_256", 3, grid(), mlp(256, 2, bias=True), 4, "sm_86"),
     Case("width_1024", 3, FREQUENCY, mlp(1024, 2, "SiLU"), 3),
     Case("wide_input", 600, None, mlp(64, 1, "Tanh"), 3),
+    Case("odd_rows", 35, IDENTITY, mlp(32, 1, "Softplus", bias=True), 19, "sm_90"),
+    Case("odd_wide_rows", 131, None, mlp(256, 1, "Softplus", bias=True), 257, "sm_86"),
     Case("wide_output", 3, grid(), mlp(64, 1, output="Sigmoid"), 515),
 )
 
@@ -85,6 +87,8 @@ PRECISIONS = (
     Case("float32_grid", 3, EVERY_LEVEL_KIND, card="sm_86", precision="float32"),
     Case("float32_field", 3, SMOOTH_GRID, mlp(64, 2, "Softplus", bias=True), 3, None, "float32"),
     Case("float32_wide", 5, None, mlp(200, 2), 3, precision="float32"),
+    Case("float32_narrow", 19, None, mlp(24, 2, "Tanh", bias=True), 5, "sm_86", "float32"),
+    Case("float32_long_sums", 39, None, mlp(512, 8, "Softplus", bias=True), 257, None, "float32"),
 )
 
 VOCABULARY = (*FORMULAS, *COMPOSITES, *GRID_KINDS, *ACTIVATED, *SETTINGS, *SHAPES, *PRECISIONS)

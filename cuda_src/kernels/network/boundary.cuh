@@ -47,7 +47,7 @@ template <class Config> struct Boundary {
   using T = typename Config::Type;
   static constexpr int parts = Config::parts;
   static constexpr Activation activation = Config::activation;
-  static constexpr bool is_head = false, is_hidden = Config::is_hidden;
+  static constexpr bool is_head = false, is_hidden = Config::is_hidden, needs_values = true;
   static constexpr bool keeps_inputs = Config::reverses && !is_piecewise_linear(activation);
   static constexpr bool keeps_signs = Config::reverses && !keeps_inputs && activation != Activation::None;
 
@@ -58,6 +58,8 @@ template <class Config> struct Boundary {
   SignBits<Config::width> signs;
   // By the activation's input. Those of the encoding are float, for the grid's sums.
   ScaledArray<typename Config::GradientType, Config::gradient_width, is_hidden> gradients[parts];
+  // Where the encoding is an Identity, its gradient times `Config::dx_scale` is the caller's dx, and goes only there.
+  RowMajor<float, Config::dx_width> dx;
 
   // `z` holds true values: the input of the activation.
   template <int N> NGPNET_FN void put(Rows rows, int first_column, Jet<Sums<N>, parts> z) const {
@@ -93,7 +95,13 @@ template <class Config> struct Boundary {
         return activation_slope<activation>(sign.at[j][h][e], k) * element(p, j, h, e);
       });
     }
-    for (int part = 0; part < parts; ++part) gradients[part].store(rows, first_column, p[part], scale[part]);
+    if constexpr (Config::dx_width > 0) {
+      Sums<N> gradient = scaled(p[parts - 1], scale[parts - 1]);
+      for_each_element<N>([&](int j, int h, int e) { gradient.at[j][h][e] *= Config::dx_scale; });
+      dx.store(rows, first_column, gradient);
+    } else {
+      for (int part = 0; part < parts; ++part) gradients[part].store(rows, first_column, p[part], scale[part]);
+    }
   }
 
   // What a reverse sweep that starts here will read.

@@ -28,7 +28,9 @@ template <class Config> struct Gemm : GemmArguments<Config> {
   using Layer = typename Config::Layer;
   static constexpr bool reverses = Config::reverses, biased = !reverses && Layer::bias_offset >= 0;
   static constexpr int parts = Config::parts, threads = Config::threads, slice = Config::slice, depth = Config::depth;
-  static constexpr int piece = 64, summed = round_up(reverses ? Layer::out : Layer::in, piece);
+  // A head without an activation only passes dy on, unless the outputs are wanted too.
+  static constexpr bool multiplies = reverses || Config::Exit::needs_values;
+  static constexpr int piece = 64, summed = multiplies ? round_up(reverses ? Layer::out : Layer::in, piece) : 0;
   static constexpr int slices = divide_up(reverses ? Layer::in : Layer::out, slice);
   static constexpr int weight_parts = Config::has_ddparams ? 2 : 1;
   using Fetched = Jet<ScaledOperand<T, piece>, parts>;
@@ -133,7 +135,8 @@ template <class Config> struct Gemm : GemmArguments<Config> {
   NGPNET_FN void prefetch(Rows next) const {
     if (block_index() % slices != 0) return;
     if constexpr (reverses) this->exit.gradients[parts - 1].array.prefetch(next);
-    else this->input.values.prefetch(next);
+    else if constexpr (multiplies) this->input.values.prefetch(next);
+    if constexpr (!reverses && Config::Exit::is_head) this->exit.prefetch(next);
     if constexpr (reverses && Config::Input::keeps_signs) this->input.signs.prefetch(next);
   }
 
