@@ -1,10 +1,11 @@
 """Reports the driver, NVRTC, the kernel cache and the devices, and trains a small field on each."""
 
 import argparse
+import io
 import platform
 import subprocess
 import sys
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
@@ -109,8 +110,12 @@ def _cache() -> str:
     try:
         directory = disk_cache.directory()
         directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=directory, buffering=0) as probe:
-            probe.write(b"\0")
+        # On Windows, `tempfile` takes a refusal for a name in use, and tries billions of others.
+        probe = directory / f"{uuid.uuid4().hex}.partial"
+        try:
+            probe.write_bytes(b"\0")
+        finally:
+            probe.unlink(missing_ok=True)
         sizes = [entry.stat().st_size for entry in directory.iterdir() if not entry.suffix]
     except (OSError, RuntimeError) as error:
         return (
@@ -147,4 +152,6 @@ def _train(device: str) -> str:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m ngpnet", description=__doc__).parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a code page may lack the letters of a path
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

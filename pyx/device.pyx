@@ -4,14 +4,11 @@ cimport cython
 from cpython.number cimport PyIndex_Check
 from libc.stdint cimport UINT64_MAX, uint64_t, uintptr_t
 from libc.string cimport memmove, memset
-from posix.mman cimport MS_ASYNC, msync
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 from ngpnet._runtime.context cimport Visit, empty_pool, enter, leave, made_room, mark, wait_for
 from ngpnet._runtime.driver cimport *
 from ngpnet._runtime.waiting cimport watch
 
-import os
 import re
 from collections import deque
 from threading import RLock
@@ -19,7 +16,13 @@ from threading import RLock
 from ngpnet.errors import CudaError
 from ngpnet.jit import gpu
 from ngpnet.jit.parallel import compile_all
+from ngpnet.operating_system import call_in_forked_children
 from ngpnet.signatures import ConstructorSignature
+
+
+cdef extern from "operating_system.h" namespace "ngpnet" nogil:
+    bint is_mapped(Address address)
+
 
 cdef dict devices = {}  # by name; like its context, a device lasts as long as the process
 cdef object once = RLock()  # so that racing threads open a device, or load a kernel, only once
@@ -211,8 +214,8 @@ cdef class Device:
 cdef bint holds_byte(Device device, Address address) noexcept nogil:
     cdef Visit visit
     cdef int ordinal = -1
-    if not device.is_gpu:  # this does nothing, but fails on a page that is not mapped
-        return msync(<void*>(address & -<Address>sysconf(_SC_PAGESIZE)), 1, MS_ASYNC) == 0
+    if not device.is_gpu:
+        return is_mapped(address)
     if enter(&device.context, &visit):
         return True  # the work itself will fail likewise, and say why
     status = device.context.driver.pointer_attribute(&ordinal, POINTER_DEVICE_ORDINAL, address)
@@ -322,7 +325,7 @@ def _disown_gpus():
         (<Device>device).context.is_inherited = True
 
 
-os.register_at_fork(after_in_child=_disown_gpus)
+call_in_forked_children(_disown_gpus)
 Device(0, None, None, name="cpu")
 
 

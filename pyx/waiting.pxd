@@ -6,8 +6,8 @@ from ngpnet._runtime.context cimport Context, Visit, enter, leave, mark
 from ngpnet._runtime.driver cimport *
 
 
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
+cdef extern from "<thread>" nogil:
+    void yield_thread "std::this_thread::yield" ()
 
 
 cdef enum:
@@ -51,5 +51,5 @@ cdef inline Status spin(const Context* context, Query query, Handle work) noexce
             status = query(work)
             if status != STATUS_NOT_READY:
                 break
-            sched_yield()
+            yield_thread()
     return leave(context, &visit, status)

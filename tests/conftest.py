@@ -7,6 +7,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 
@@ -18,6 +19,7 @@ MARKERS = (
     "backends(*names): the back ends that a test runs on",
     "emulate(card): the emulated card, or None for no emulator",
     "huge: takes up to 20 GB of a GPU, so only one such test runs at a time",
+    "posix: needs what Windows lacks, such as fork, pipes in folders or file modes",
 )
 
 
@@ -38,6 +40,11 @@ def pytest_collection_modifyitems(config, items):
     if chosen:
         config.hook.pytest_deselected(items=[i for i in items if _backend_of(i) not in chosen])
         items[:] = [item for item in items if _backend_of(item) in chosen]
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and item.get_closest_marker("posix"):
+        pytest.skip("needs POSIX")
 
 
 def _backend_of(item):

@@ -10,8 +10,13 @@
 #define NGPNET_UNROLL_BY(count) NGPNET_PRAGMA(unroll count)
 #else
 #include <math.h>
+#include <string.h>
 #ifndef NGPNET_FN  // the tests' emulator compiles whole kernels, which is quicker without inlining
+#ifdef _MSC_VER
+#define NGPNET_FN __forceinline
+#else
 #define NGPNET_FN inline __attribute__((always_inline))
+#endif
 #endif
 #define NGPNET_CONSTEXPR constexpr
 #define NGPNET_UNROLL
@@ -68,11 +73,11 @@ NGPNET_FN float cos_pi(float x) { return cospif(x); }
 
 #else
 
-// __builtin_bit_cast came only with GCC 11.
+// std::bit_cast came only with C++20.
 template <class To, class From> NGPNET_FN To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  __builtin_memcpy(&to, &from, sizeof to);
+  memcpy(&to, &from, sizeof to);
   return to;
 }
 NGPNET_FN u32 bits_of(float x) { return bit_cast<u32>(x); }

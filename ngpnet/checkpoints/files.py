@@ -1,6 +1,6 @@
 """Writes a file atomically, and names one that cannot be read."""
 
-import fcntl
+import errno
 import hashlib
 import os
 import uuid
@@ -9,7 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-FilePath = str | os.PathLike[str]
+from ngpnet.operating_system import (
+    FilePath,
+    create_claimed,
+    openable,
+    remove_unclaimed,
+    replace_file,
+)
 
 _MOST_CHARACTERS = 600  # of a message, which may quote any amount of a damaged file
 
@@ -20,46 +26,39 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 
     Whenever the process or the machine stops, `path` is the old file or all of the new one.
     """
-    target = Path(path).resolve()
-    if target.exists() and not (target.is_file() or target.is_dir()):
+    target = openable(openable(path).resolve())
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {os.fspath(path)}: that would replace a device or a pipe")
     # A digest, since the name itself may be as long as a name can be.
     prefix = f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}-"
     try:
-        _remove_abandoned(target.parent, prefix)
-        with _locked_new_file(target.parent, prefix) as file:
-            with suppress(OSError):  # there may be no old file, or no modes on this file system
-                Path(file.name).chmod(target.stat().st_mode)
+        for abandoned in target.parent.glob(f"{prefix}*.partial"):
+            with suppress(OSError):
+                remove_unclaimed(abandoned)
+        with _partial_file(target, prefix) as (partial, file):
             yield file
             file.flush()
             os.fsync(file.fileno())
-            Path(file.name).replace(target)
+            replace_file(partial, target)
     except OSError as error:  # which would name the temporary file
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
 
 
 @contextmanager
-def _locked_new_file(folder: Path, prefix: str) -> Iterator[BinaryIO]:
-    """The lock shows that the writer is alive, since the system drops it however a process ends."""
+def _partial_file(target: Path, prefix: str) -> Iterator[tuple[Path, BinaryIO]]:
+    """The claim shows that the writer is alive: the system drops it however a process ends."""
     while True:
-        partial = folder / f"{prefix}{uuid.uuid4().hex}.partial"
+        partial = target.with_name(f"{prefix}{uuid.uuid4().hex}.partial")
         try:
-            with partial.open("xb") as file:
-                with suppress(OSError):  # without locks, nobody can take it for abandoned either
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if partial.exists():  # else another save came by before the lock
-                    yield file
+            with create_claimed(partial, like=target) as file:
+                if partial.exists():  # else another save came by before the claim
+                    yield partial, file
                     return
         finally:
             with suppress(OSError):
                 partial.unlink()
-
-
-def _remove_abandoned(folder: Path, prefix: str) -> None:
-    for partial in folder.glob(f"{prefix}*.partial"):
-        with suppress(OSError), partial.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # NFS allows a reader no other kind
-            partial.unlink()
 
 
 @contextmanager

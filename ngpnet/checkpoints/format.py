@@ -11,16 +11,16 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from ngpnet.checkpoints.files import FilePath, naming, replacing
+from ngpnet.checkpoints.files import naming, replacing
 from ngpnet.config.limits import MAX_CHECKPOINT_HEADER_BYTES, MAX_CONFIG_BYTES
 from ngpnet.dtypes import ITEM_BYTES
+from ngpnet.operating_system import FilePath, openable
 from ngpnet.optimizers.memory import Tensor
 
 FORMAT = "ngpnet"
@@ -105,12 +105,12 @@ class Checkpoint:
 @contextmanager
 def open_checkpoint(path: FilePath) -> Iterator[Checkpoint]:
     """A ValueError in the `with` block gets the file's name put before it."""
-    with Path(path).open("rb") as file, naming(path):
+    with openable(path).open("rb") as file, naming(path):
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > MAX_CHECKPOINT_HEADER_BYTES:
             raise _foreign(f"its header would have more than {MAX_CHECKPOINT_HEADER_BYTES} bytes")
         try:
-            safe_open(os.fspath(path), framework="numpy")
+            safe_open(os.fspath(openable(path)), framework="numpy")
         except SafetensorError as error:
             raise _foreign(str(error)) from None
         # All comes through one handle, so a save that replaces the file cannot mix two of them.

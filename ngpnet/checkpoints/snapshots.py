@@ -3,7 +3,6 @@
 import io
 import json
 import reprlib
-from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -11,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ngpnet.checkpoints.compression import TooLarge, read_expanded
-from ngpnet.checkpoints.files import FilePath, naming
+from ngpnet.checkpoints.files import naming
 from ngpnet.config.limits import MAX_SNAPSHOT_BYTES_PER_PARAM, MAX_SNAPSHOT_OTHER_BYTES
+from ngpnet.operating_system import FilePath, openable
 
 _TYPES = {"__half": "<f2", "float": "<f4"}
 _USED_KEYS = ("snapshot", "n_params", "params_type", "params_binary")
@@ -30,7 +30,7 @@ def read_snapshot(path: FilePath, n_params: int) -> NDArray[np.float32]:
     most_bytes = MAX_SNAPSHOT_OTHER_BYTES + MAX_SNAPSHOT_BYTES_PER_PARAM * n_params
     with naming(path):
         try:
-            snapshot = _decode(read_expanded(Path(path), most_bytes), n_params)
+            snapshot = _decode(read_expanded(openable(path), most_bytes), n_params)
         except TooLarge:
             raise ValueError(
                 f"it holds too much for a model of {n_params} parameters; build the model from the "

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from ngpnet.config.keys import warn
 from ngpnet.config.limits import MAX_CONFIG_BYTES
+from ngpnet.operating_system import openable
 
 # Strings are matched only so that their contents are skipped. A string or comment that is never
 # closed matches too, which keeps the scan linear. Each repeat of a group takes memory, so only
@@ -23,7 +23,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     Raises ValueError, with the line and column, for anything else that is not JSON.
     """
     name = os.fspath(path)
-    with Path(name).open("rb") as file:
+    with openable(name).open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise ValueError(f"{name}: a config file may hold at most {MAX_CONFIG_BYTES} bytes")

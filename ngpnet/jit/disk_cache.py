@@ -11,14 +11,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ngpnet.operating_system import cache_home, openable
+
 _CHECKSUM_BYTES = 32
 _UNUSABLE = (OSError, RuntimeError)  # the second where the user has no home directory
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("NGPNET_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ngpnet"
+    chosen = os.environ.get("NGPNET_CACHE_DIR")
+    return openable(Path(chosen).expanduser() if chosen else cache_home() / "ngpnet")
 
 
 def make_key(parts: Iterable[str]) -> str:

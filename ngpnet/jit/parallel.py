@@ -3,10 +3,13 @@
 import atexit
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import RLock
 
+from ngpnet.operating_system import call_in_forked_children
 from ngpnet.plan.program import Kernel
+
+_WAIT_SECONDS = 0.1  # on Windows, Ctrl-C takes effect only between waits
 
 # NVRTC crashes if the process exits under it. Python waits for an executor's threads, and this
 # lock, which the exiting thread keeps, makes it wait for a daemon thread that compiles by itself.
@@ -19,7 +22,7 @@ def _forget_other_threads() -> None:
     _compiling_unaided = RLock()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+call_in_forked_children(_forget_other_threads)
 
 
 def compile_all(compile_one: Callable[[Kernel], bytes], kernels: Sequence[Kernel]) -> list[bytes]:
@@ -27,12 +30,18 @@ def compile_all(compile_one: Callable[[Kernel], bytes], kernels: Sequence[Kernel
     threads = ThreadPoolExecutor(os.cpu_count(), "ngpnet-compile")
     try:
         try:
-            images = threads.map(compile_one, kernels)
+            compilations = [threads.submit(compile_one, kernel) for kernel in kernels]
         except RuntimeError:  # the main thread has ended, or no thread can be started
-            images = (_compile_unaided(compile_one, kernel) for kernel in kernels)
-        return list(images)
+            return [_compile_unaided(compile_one, kernel) for kernel in kernels]
+        return list(map(_await_image, compilations))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _await_image(compilation: Future[bytes]) -> bytes:
+    while not compilation.done():
+        wait([compilation], _WAIT_SECONDS)
+    return compilation.result()
 
 
 def _compile_unaided(compile_one: Callable[[Kernel], bytes], kernel: Kernel) -> bytes:

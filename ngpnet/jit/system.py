@@ -12,7 +12,13 @@ WSL_ADVICE = (
 
 def card_is_visible() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and (any(ROOT.glob("dev/nvidia[0-9]*")) or has_wsl_card())
+    has_card = any(ROOT.glob("dev/nvidia[0-9]*")) or has_wsl_card() or _has_windows_driver()
+    return has_card and not hidden
+
+
+def _has_windows_driver() -> bool:
+    windows = os.environ.get("SYSTEMROOT")
+    return windows is not None and Path(windows, "System32", "nvcuda.dll").exists()
 
 
 def has_wsl_card() -> bool:

@@ -26,7 +26,7 @@ inline void find_entries(const Grid& grid, const Level& level, const Indices* or
                          Indices* entries) {
   with_axes(grid, [&](auto axes) {
     constexpr int D = decltype(axes)::value;
-    const auto find = [=](bool hashed, Hash hash) __attribute__((always_inline)) {
+    const auto find = [=](bool hashed, Hash hash) NGPNET_ALWAYS_INLINE {
       Level known = level;
       known.hashed = hashed;
       for (int corner = 0; corner < n_corners; ++corner) {
@@ -55,7 +55,7 @@ inline void read_entries(const Grid& grid, const Level& level, const void* flat,
       vectorised([=, n_corners = grid.n_corners()] {
         for (int corner = 0; corner < n_corners; ++corner) {
           T rows[tile_rows * F];
-#pragma GCC unroll 8
+          NGPNET_HOST_UNROLL(8)
           for (int row = 0; row < tile_rows; ++row) {
             std::memcpy(rows + row * F, table + size_t(entries[corner].at[row]) * F, F * sizeof(T));
           }

@@ -1,19 +1,18 @@
 // A parallel loop over a process-wide pool of threads. Each extension module that includes this has its own pool.
 #pragma once
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
+#include <exception>
 #include <mutex>
 #include <new>
 #include <thread>
+
+#include "operating_system.h"
 
 namespace ngpnet::cpu {
 
@@ -22,13 +21,8 @@ constexpr int max_threads = 256;
 // NGPNET_THREADS if it is a positive number, else the cores that this thread may run on.
 inline int thread_count() noexcept {
   const char* setting = std::getenv("NGPNET_THREADS");
-  long count = setting ? std::strtol(setting, nullptr, 10) : 0;
-#ifdef __linux__
-  cpu_set_t cores;
-  if (count <= 0 && sched_getaffinity(0, sizeof cores, &cores) == 0) count = CPU_COUNT(&cores);
-#endif
-  if (count <= 0) count = std::thread::hardware_concurrency();
-  return int(std::clamp<long>(count, 1, max_threads));
+  const long long chosen = setting ? std::strtoll(setting, nullptr, 10) : 0;
+  return int(std::clamp<long long>(chosen > 0 ? chosen : usable_cores(), 1, max_threads));
 }
 
 // A caller always works on its own loop, and idle threads join any loop that has a seat left. So loops can run at
@@ -54,7 +48,7 @@ class ThreadPool {
   static ThreadPool& shared() noexcept {
     alignas(ThreadPool) static char storage[sizeof(ThreadPool)];
     static ThreadPool* const pool = [] {
-      pthread_atfork(nullptr, nullptr, [] { new (storage) ThreadPool; });
+      call_in_forked_children([] { new (storage) ThreadPool; });
       return new (storage) ThreadPool;
     }();
     return *pool;
@@ -82,17 +76,14 @@ class ThreadPool {
   Loop* newest = nullptr;
   int n_threads = 0;
 
-  // The thread inherits a full signal mask, so that signals reach the application's own threads.
   bool start_thread() {
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pthread_t thread;
-    const auto entry = [](void* pool) -> void* { static_cast<ThreadPool*>(pool)->serve(); };
-    const bool started = pthread_create(&thread, nullptr, entry, this) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-    if (started) pthread_detach(thread);
-    return started;
+    [[maybe_unused]] const SignalsBlocked blocked{};  // so that signals reach the application's own threads
+    try {
+      std::thread([this] { serve(); }).detach();
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
   }
 
   [[noreturn]] void serve() {

@@ -24,13 +24,13 @@ template <int N, int M> NGPNET_FN void multiply_rows(const Product& product, int
     const float* left = product.left + m * product.left_m_step;
     for (int k = 0; k < product.k_count; ++k, left += product.left_k_step) {
       const Floats* right = reinterpret_cast<const Floats*>(product.right[k] + n);
-#pragma GCC unroll 6
+      NGPNET_HOST_UNROLL(6)
       for (int i = 0; i < M; ++i) {
         sums[i][0] += left[i * product.left_m_step] * right[0];
         sums[i][1] += left[i * product.left_m_step] * right[1];
       }
     }
-#pragma GCC unroll 6
+    NGPNET_HOST_UNROLL(6)
     for (int i = 0; i < M; ++i) {
       Floats* result = reinterpret_cast<Floats*>(product.result[m + i] + n);
       result[0] = product.accumulate ? result[0] + sums[i][0] : sums[i][0];

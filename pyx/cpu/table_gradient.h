@@ -71,7 +71,7 @@ template <class S> class LevelSum {
   // Corners that differ on the first axis alone mostly share a cache line.
   void prefetch_entries(int n_corners, size_t n_features, const float* table) const {
     for (int corner = 0; corner < n_corners; corner += 2) {
-      for (u32 entry : entries[corner].at) __builtin_prefetch(table + entry * n_features);
+      for (u32 entry : entries[corner].at) NGPNET_PREFETCH(table + entry * n_features);
     }
   }
 

@@ -1,6 +1,6 @@
 import json
 import os
-import resource
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -197,7 +197,7 @@ def test_every_tensor_is_aligned(path):
 def test_a_missing_file_or_folder_is_named(path):
     with pytest.raises(FileNotFoundError, match=r"run\.safetensors"):
         ngpnet.load(path, "cpu")
-    with pytest.raises(FileNotFoundError, match=r"run\.safetensors/model"):
+    with pytest.raises(FileNotFoundError, match=r"run\.safetensors[/\\]+model"):
         small_trainer("cpu").save(path / "model")
 
 
@@ -214,7 +214,10 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix
 def test_a_write_that_is_cut_short_is_an_os_error(path):
+    import resource
+
     trainer, limits = small_trainer("cpu"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
@@ -231,6 +234,7 @@ def test_a_new_file_has_the_usual_mode(path):
     assert path.stat().st_mode == plain.stat().st_mode
 
 
+@pytest.mark.posix
 def test_saving_keeps_a_link_and_the_files_mode(path):
     path.touch(0o640)
     (link := path.with_name("latest")).symlink_to(path)
@@ -239,11 +243,26 @@ def test_saving_keeps_a_link_and_the_files_mode(path):
     assert ngpnet.Trainer.load(path, "cpu").steps == 0
 
 
-def test_saving_replaces_neither_a_pipe_nor_a_folder(path):
+@pytest.mark.posix
+def test_saving_replaces_no_pipe(path):
     os.mkfifo(path)
-    (folder := path.with_name("folder")).mkdir()
     with pytest.raises(ValueError, match=r"run\.safetensors: .*a pipe"):
         small_trainer("cpu").save(path)
-    with pytest.raises(IsADirectoryError, match="folder"):
-        small_trainer("cpu").save(folder)
-    assert path.is_fifo() and set(path.parent.iterdir()) == {path, folder}
+    assert path.is_fifo() and list(path.parent.iterdir()) == [path]
+
+
+def test_saving_replaces_no_folder(path):
+    path.mkdir()
+    with pytest.raises(IsADirectoryError, match=r"run\.safetensors"):
+        small_trainer("cpu").save(path)
+    assert path.is_dir() and list(path.parent.iterdir()) == [path]
+
+
+def test_saving_outlasts_a_reader_of_the_old_file(path):
+    small_trainer("cpu").save(path)
+    trainer = small_trainer("cpu", seed=2)
+    reading = threading.Timer(0.5, path.open("rb").close)
+    reading.start()
+    trainer.save(path)
+    reading.join()
+    assert ngpnet.load(path, "cpu").seed == 2 and list(path.parent.iterdir()) == [path]

@@ -1,9 +1,9 @@
 """A save removes the temporary files of dead saves to its path, and no others."""
 
 import errno
-import fcntl
 import multiprocessing
 import os
+import pkgutil
 import time
 from contextlib import contextmanager
 
@@ -28,17 +28,17 @@ def others(path):
     return set(path.parent.iterdir()) - {path}
 
 
+def stall(path, has_written):
+    os.fsync = lambda _: (has_written.set(), time.sleep(600))
+    save(path)
+
+
 @contextmanager
 def stalled_save(path):
     """A process that has written all but not yet renamed it, and is killed after the block."""
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn")
     has_written = context.Event()
-
-    def stall():
-        os.fsync = lambda _: (has_written.set(), time.sleep(600))
-        save(path)
-
-    child = context.Process(target=stall)
+    child = context.Process(target=stall, args=(path, has_written))
     child.start()
     try:
         assert has_written.wait(60)
@@ -70,28 +70,32 @@ def test_another_paths_files_are_left_alone(path):
     assert len(others(path)) == 2
 
 
-@pytest.mark.parametrize("moment", ["fcntl.flock", "os.fsync"])
+@pytest.mark.parametrize(
+    "moment", [pytest.param("fcntl.flock", marks=pytest.mark.posix), "os.fsync"]
+)
 def test_a_save_outlasts_another_in_the_same_process(path, monkeypatch, moment):
     def after_another_save(*arguments):
         monkeypatch.undo()
         save(path, seed=2)
-        {"fcntl.flock": fcntl.flock, "os.fsync": os.fsync}[moment](*arguments)
+        pkgutil.resolve_name(moment)(*arguments)
 
     monkeypatch.setattr(moment, after_another_save)
     save(path, seed=1)
     assert ngpnet.load(path, "cpu").seed == 1 and not others(path)
 
 
+@pytest.mark.posix
 def test_without_locks_saving_works_and_removes_nothing(path, monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr("fcntl.flock", no_locks)
     with stalled_save(path):
         save(path, seed=1)
         assert ngpnet.load(path, "cpu").seed == 1 and len(others(path)) == 1
 
 
+@pytest.mark.posix
 def test_the_longest_name_can_be_saved_to(tmp_path):
     save(path := tmp_path / ("x" * os.pathconf(tmp_path, "PC_NAME_MAX")), seed=1)
     assert ngpnet.load(path, "cpu").seed == 1

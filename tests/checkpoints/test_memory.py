@@ -1,7 +1,6 @@
 """Saving and loading take at most 1.5 times the memory of training."""
 
 import multiprocessing
-import resource
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -17,6 +16,8 @@ LARGE = FIELD | {"encoding": GRID}
 
 
 def growth(work, *arguments):
+    import resource
+
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     work(*arguments)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
@@ -43,6 +44,7 @@ def train(optimizer, path=None):
         trainer.save(path)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("optimizer", [SGD, ema(ADAM)], ids=lambda o: o["otype"])
 def test_the_peak_is_near_that_of_training(tmp_path, optimizer):
     path = tmp_path / "run.safetensors"

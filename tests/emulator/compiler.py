@@ -1,6 +1,5 @@
 """Builds the emulator's runtime, and kernels for it, with the host's C++ compiler."""
 
-import fcntl
 import functools
 import os
 import shlex
@@ -52,6 +51,8 @@ def build_kernel(kernel: Kernel, *more_flags: str) -> Path:
 
 
 def _build(name: str, source: str, flags: tuple[str, ...], libraries: tuple[str, ...]) -> Path:
+    import fcntl  # only here, so that Windows can import the tests that use the emulator
+
     command = [*_compiler(), *COMMON_FLAGS, *flags, *(f"-I{folder}" for folder in INCLUDE_PATH)]
     texts = source + _own_sources()
     key = make_key([_compiler_version(), *command, texts, *included_headers(texts).values()])

@@ -16,6 +16,7 @@ LINUX = ("dev/nvidia0",)
 WSL = ("dev/dxg", "usr/lib/wsl/lib/libcuda.so.1")
 CONTAINER_IN_WSL = ("dev/dxg", "usr/lib/wsl/drivers/nv_dispi.inf_amd64_0/libcuda.so.1.1")
 WSL_WITHOUT_NVIDIA = ("dev/dxg", "usr/lib/wsl/lib/libdxcore.so")
+WINDOWS = ("Windows/System32/nvcuda.dll",)
 FOR_CUDA_11 = r'PyTorch for CUDA 11 .* "ngpnet\[cu12\]" "cuda-bindings==12\.9\.4"$'
 Result = IntEnum(
     "Result", {"NOT_INITIALIZED": 3, "STUB_LIBRARY": 34, "NO_DEVICE": 100, "DRIVER_MISMATCH": 803}
@@ -71,6 +72,7 @@ def install(monkeypatch, tmp_path):
         monkeypatch.setitem(sys.modules, "cuda.bindings", bindings)
         monkeypatch.setattr(remedies, "torch_cuda", lambda: torch)
         monkeypatch.setattr(system, "ROOT", tmp_path)
+        monkeypatch.setenv("SYSTEMROOT", str(tmp_path / "Windows"))
         for name in files if card else ():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).touch()
@@ -114,6 +116,7 @@ def test_without_a_gpu_the_default_is_the_cpu_and_cuda_is_refused(install, machi
     ("machine", "message"),
     [
         ({"driver": None}, "no NVIDIA driver was found .*: install one"),
+        ({"driver": None, "files": WINDOWS}, "no NVIDIA driver was found .*: install one"),
         ({"status": Result.DRIVER_MISMATCH}, r"driver did not start \(DRIVER_MISMATCH\)"),
         ({"status": Result.NOT_INITIALIZED}, 'forked .* "spawn"'),
         ({"driver": (11, 8)}, r"driver is for CUDA 11\.8: update it"),

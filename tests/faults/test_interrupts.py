@@ -23,11 +23,11 @@ class Interrupt(BaseException):
 
 def interrupt(work, *, after):
     """Presses Ctrl-C every so many seconds. Only a press during `work` counts, and must end it."""
-    has_ended, caller = threading.Event(), threading.get_ident()
+    has_ended = threading.Event()
 
     def press():
         while not has_ended.wait(after):
-            signal.pthread_kill(caller, signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)  # on this thread, as on Windows: it wakes no other
 
     def handle(_, frame):
         is_working = any(each.f_code is work.__code__ for each, _ in traceback.walk_stack(frame))

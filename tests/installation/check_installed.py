@@ -1,6 +1,7 @@
 """Checks that the installed ngpnet holds what this checkout says it should, and works alone."""
 
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import ngpnet
@@ -24,7 +25,8 @@ def check_files():
         assert installed.read_bytes() == source.read_bytes(), f"{installed} is stale"
 
     for module in (CHECKOUT / "pyx").glob("*.pyx"):
-        assert any(PACKAGE.glob(f"_runtime/{module.stem}.*.so")), f"{module.name} was not built"
+        built = PACKAGE / f"_runtime/{module.stem}{EXTENSION_SUFFIXES[0]}"
+        assert built.is_file(), f"{module.name} was not built"
         assert (PACKAGE / f"_runtime/{module.stem}.pyi").is_file(), f"{module.name} has no stub"
     assert Path(ngpnet.get_include()).resolve() == PACKAGE / "include"
     assert jit.SOURCE_DIRECTORY == PACKAGE / "cuda_src"
