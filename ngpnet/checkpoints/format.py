@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ngpnet.checkpoints.files import naming, replacing
-from ngpnet.config.limits import MAX_CHECKPOINT_HEADER_BYTES, MAX_CONFIG_BYTES
+from ngpnet.config.limits import MAX_CHECKPOINT_HEADER_BYTES, MAX_CONFIG_BYTES, MAX_RECORD_DEPTH
 from ngpnet.dtypes import ITEM_BYTES
 from ngpnet.operating_system import FilePath, openable
 from ngpnet.optimizers.memory import Tensor
@@ -78,7 +79,8 @@ class Checkpoint:
         if len(self._metadata.get(key, "")) > most_characters:
             raise ValueError(f'its metadata "{key}" has more than {most_characters} characters')
         with suppress(KeyError, ValueError, RecursionError):
-            if isinstance(value := json.loads(self._metadata[key]), kind):
+            text = self._metadata[key]
+            if _is_shallow(text) and isinstance(value := json.loads(text), kind):
                 return value
         raise ValueError(f'its metadata "{key}" is missing or damaged')
 
@@ -115,6 +117,19 @@ def open_checkpoint(path: FilePath) -> Iterator[Checkpoint]:
             raise _foreign(str(error)) from None
         # All comes through one handle, so a save that replaces the file cannot mix two of them.
         yield Checkpoint(file, header_bytes)
+
+
+def _is_shallow(text: str) -> bool:
+    """From Python 3.14 on, `json` nests for as long as the stack lasts, at a dict a level."""
+    depth, is_quoted = 0, False
+    for token in re.finditer(r'\\.|["\[\]{}]', text):
+        if token[0] == '"':
+            is_quoted = not is_quoted
+        elif not is_quoted:
+            depth += 1 if token[0] in "[{" else -1
+            if depth > MAX_RECORD_DEPTH:
+                return False
+    return True
 
 
 def _foreign(cause: str) -> ValueError:

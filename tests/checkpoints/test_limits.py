@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save
 
 import ngpnet
-from ngpnet.checkpoints import read_snapshot
+from ngpnet.checkpoints import open_checkpoint, read_snapshot
 from tests.budget import cheaply
 from tests.training.setups import FIELD
 
@@ -68,6 +68,7 @@ def test_a_large_model_leaves_a_bomb_no_more_room(path):
         read_snapshot(path, 450_000_000)
 
 
+@pytest.mark.posix
 def test_a_huge_file(model, path):
     model.save(path)
     with path.open("r+") as file:
@@ -117,6 +118,16 @@ def test_a_checkpoint_with_too_much_metadata(model, path, name):
     path.write_bytes(contents)
     with cheaply(), pytest.raises(ValueError, match=message):
         ngpnet.load(path, "cpu")
+
+
+def test_brackets_in_a_string_are_no_nesting(model, path):
+    model.save(path)
+    with safe_open(path, "numpy") as file:
+        notes = json.dumps(['"' + "[" * 5000])
+        contents = save(load_file(path), file.metadata() | {"notes": notes})
+    path.write_bytes(contents)
+    with open_checkpoint(path) as checkpoint:
+        assert checkpoint.record("notes", list) == json.loads(notes)
 
 
 def test_the_most_levels_that_a_field_can_have_fit_a_checkpoint(path):
