@@ -12,7 +12,7 @@ TORCH ?= $(if $(filter cu12,$(NVRTC)),2.10.0,2.13.0)
 REQUIREMENTS = ".[$(NVRTC),$(EXTRAS)]" $(if $(findstring test,$(EXTRAS)),torch==$(TORCH))
 OLDEST_VENV ?= build/oldest-torch
 
-.PHONY: test wheel-test oldest-torch-test asan sanitize demo build environment install clean
+.PHONY: test wheel-test oldest-torch-test windows-test arm-test asan sanitize demo build environment install clean
 
 test: build
 	$(BIN)/ruff check
@@ -31,6 +31,14 @@ wheel-test: environment
 oldest-torch-test:
 	$(MAKE) build VENV=$(OLDEST_VENV) NVRTC=cu12 TORCH=2.4.0
 	$(OLDEST_VENV)/bin/pytest tests/torch tests/released $(PYTEST_ARGS)
+
+# Another platform's wheel, under Wine or qemu. Zig compiles for Windows.
+windows-test: build
+	$(BIN)/python -m pip install --quiet "ziglang==0.17.*"
+	$(BIN)/python -m tests.platforms.cross windows $(PYTEST_ARGS)
+
+arm-test: build
+	$(BIN)/python -m tests.platforms.cross arm $(PYTEST_ARGS)
 
 # The CPU back end under AddressSanitizer and UBSan, and the GPU's under compute-sanitizer.
 asan: environment

@@ -19,7 +19,7 @@ MARKERS = (
     "backends(*names): the back ends that a test runs on",
     "emulate(card): the emulated card, or None for no emulator",
     "huge: takes up to 20 GB of a GPU, so only one such test runs at a time",
-    "posix: needs what Windows lacks, such as fork, pipes in folders or file modes",
+    "posix: needs what Windows lacks, such as fork, file modes or files that are sparse unasked",
 )
 
 

@@ -26,7 +26,9 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
 
     Whenever the process or the machine stops, `path` is the old file or all of the new one.
     """
-    target = openable(openable(path).resolve())
+    target = openable(path).absolute()
+    if target.is_symlink():  # only then, as some of Windows' file systems cannot resolve a path
+        target = openable(target.resolve())
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if target.exists() and not target.is_file():

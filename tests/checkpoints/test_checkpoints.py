@@ -170,6 +170,7 @@ def test_a_file_that_is_cut_during_a_load_is_refused(path):
         Interrupted.load(path, "cpu")
 
 
+@pytest.mark.posix
 def test_a_save_during_a_load_does_not_mix_two_files(path):
     first, second = small_trainer("cpu"), small_trainer("cpu", seed=2)
     first.step(X, TARGET)
@@ -256,6 +257,14 @@ def test_saving_replaces_no_folder(path):
     with pytest.raises(IsADirectoryError, match=r"run\.safetensors"):
         small_trainer("cpu").save(path)
     assert path.is_dir() and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="other systems replace a file that is open")
+def test_saving_over_a_file_that_stays_open_is_refused(path):
+    small_trainer("cpu", seed=1).save(path)
+    with path.open("rb"), pytest.raises(PermissionError, match=r"run\.safetensors"):
+        small_trainer("cpu", seed=2).save(path)
+    assert ngpnet.load(path, "cpu").seed == 1 and list(path.parent.iterdir()) == [path]
 
 
 def test_saving_outlasts_a_reader_of_the_old_file(path):

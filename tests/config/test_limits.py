@@ -163,6 +163,7 @@ def test_the_outputs_of_a_luminance_loss_on_a_gpu(device):
         trainer(65)
 
 
+@pytest.mark.posix
 def test_a_config_file_at_the_limit_and_past_it(tmp_path):
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"a": 1}).ljust(2**20))

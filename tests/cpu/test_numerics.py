@@ -1,6 +1,7 @@
 """The arithmetic that only the CPU has: conversions, elementary functions and long sums."""
 
 import multiprocessing
+import platform
 
 import numpy as np
 import pytest
@@ -85,6 +86,7 @@ def test_sums_carry_across_chunks():
     assert relative_error(dx, np.broadcast_to(expected_dx, dx.shape)) < 1e-5
 
 
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only x86 has AVX2")
 def test_baseline_instructions_agree_with_avx2(monkeypatch):
     expected = run_new_field()
     monkeypatch.setenv("NGPNET_AVX2", "0")  # read once by each process

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from ngpnet.jit.disk_cache import make_key
 from ngpnet.jit.headers import included_headers
 from ngpnet.plan.program import Kernel
@@ -51,6 +53,8 @@ def build_kernel(kernel: Kernel, *more_flags: str) -> Path:
 
 
 def _build(name: str, source: str, flags: tuple[str, ...], libraries: tuple[str, ...]) -> Path:
+    if os.environ.get("WITHOUT_EMULATOR"):
+        pytest.skip("needs the emulator")
     import fcntl  # only here, so that Windows can import the tests that use the emulator
 
     command = [*_compiler(), *COMMON_FLAGS, *flags, *(f"-I{folder}" for folder in INCLUDE_PATH)]

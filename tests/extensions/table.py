@@ -12,20 +12,33 @@ import ngpnet
 
 INVALID_ARGUMENT, NOT_PREPARED, OUT_OF_MEMORY, CUDA_ERROR = 1, 2, 3, 4
 STRICT_C = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
-LIBRARY = ("-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
+LIBRARY = ("-shared", "-fPIC", "-pthread")
+# Windows would not look for MinGW's own libraries on the PATH.
+LINKING = "-static" if os.name == "nt" else "-Wl,-Bsymbolic"
+PREBUILT = "PREBUILT_CALLERS"  # names a folder, for a Python that cannot run a compiler
 
 
-def load_c_library(source, *flags):
-    with tempfile.TemporaryDirectory() as directory:
-        library = Path(directory) / "caller.so"
-        command = [*shlex.split(os.environ.get("CC", "cc")), *STRICT_C, *LIBRARY]
-        subprocess.run([*command, *flags, source, "-o", library], check=True)
-        return ctypes.CDLL(str(library))
+def library_of(source, folder):
+    return Path(folder, f"{source.parent.name}.so").absolute()
+
+
+def build_c_library(source, folder, compiler):
+    flags = [*STRICT_C, *LIBRARY, f"-I{ngpnet.get_include()}"]
+    subprocess.run([*compiler, *flags, source, "-o", library_of(source, folder)], check=True)
+
+
+def load_c_library(source):
+    if prebuilt := os.environ.get(PREBUILT):
+        return ctypes.CDLL(str(library_of(source, prebuilt)))
+    # Windows cannot remove a library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        build_c_library(source, folder, [*shlex.split(os.environ.get("CC", "cc")), LINKING])
+        return ctypes.CDLL(str(library_of(source, folder)))
 
 
 @functools.cache
 def caller():
-    loaded = load_c_library(Path(__file__).with_name("caller.c"), f"-I{ngpnet.get_include()}")
+    loaded = load_c_library(Path(__file__).with_name("caller.c"))
     loaded.new_arguments.restype, loaded.last_error.restype = ctypes.c_void_p, ctypes.c_char_p
     return loaded
 

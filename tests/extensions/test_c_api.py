@@ -237,7 +237,7 @@ def test_no_function_needs_the_gil(pair):
     members = {"n": 50, "x": batch.x.ctypes.data, "params": params.ctypes.data, "y": y.ptr}
     for name, value in members.items():
         caller().set(arguments, name.encode(), ctypes.c_ssize_t(value))
-    keeps_the_gil = ctypes.PyDLL(None, handle=caller()._handle)
+    keeps_the_gil = ctypes.PyDLL(caller()._name, handle=caller()._handle)
     assert keeps_the_gil.forward_on_another_thread(subject.field.address, arguments) == 0
     assert_same_bits({"y": y.read("y")}, subject.forward(batch))
 

@@ -272,7 +272,10 @@ def test_a_read_only_numpy_result(device):
         small_trainer(device).model(x, out)
 
 
-@pytest.mark.parametrize("large", [2**20, np.int64(UNMAPPED), 10**30])
+# Windows may have memory at an address as low as the first.
+@pytest.mark.parametrize(
+    "large", [pytest.param(2**20, marks=pytest.mark.posix), np.int64(UNMAPPED), 10**30]
+)
 def test_a_large_int_is_a_weight_only_as_a_float(device, large):
     entry = trainer_call("gradient", device)
     entry(**entry.pointers)
