@@ -48,19 +48,33 @@ jobs:
       - run: .venv/bin/pip install pytest
       - run: .venv/bin/pytest tests/field tests/training tests/optimizers --backend cpu
 
-  # pyproject.toml lists the Python versions, and the check that each wheel must pass.
-  wheels:
+  sdist:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist/
+
+  # pyproject.toml lists the Python versions, and the tests that each wheel must pass.
+  wheels:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2022]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install build "cibuildwheel==3.*"
-      - run: python -m build --sdist
+      - run: python -m pip install "cibuildwheel==3.*"
       - run: python -m cibuildwheel --output-dir dist
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: wheels-${{ matrix.runner }}
           path: dist/
