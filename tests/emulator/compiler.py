@@ -1,11 +1,12 @@
 """Builds the emulator's runtime, and kernels for it, with the host's C++ compiler."""
 
-import fcntl
 import functools
 import os
 import shlex
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from ngpnet.jit.disk_cache import make_key
 from ngpnet.jit.headers import included_headers
@@ -52,6 +53,10 @@ def build_kernel(kernel: Kernel, *more_flags: str) -> Path:
 
 
 def _build(name: str, source: str, flags: tuple[str, ...], libraries: tuple[str, ...]) -> Path:
+    if os.environ.get("WITHOUT_EMULATOR"):
+        pytest.skip("needs the emulator")
+    import fcntl  # only here, so that Windows can import the tests that use the emulator
+
     command = [*_compiler(), *COMMON_FLAGS, *flags, *(f"-I{folder}" for folder in INCLUDE_PATH)]
     texts = source + _own_sources()
     key = make_key([_compiler_version(), *command, texts, *included_headers(texts).values()])
