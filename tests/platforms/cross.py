@@ -41,8 +41,9 @@ def build_wheel(target: Target, scratch: Path) -> Path:
     sdist = [sys.executable, "setup.py", "--quiet", "sdist", "--dist-dir", scratch]
     subprocess.run(sdist, cwd=CHECKOUT, check=True)
     platform = {"_PYTHON_HOST_PLATFORM": target.wheel_platforms[0]}
+    options = ["--no-deps", "--no-build-isolation", "--no-cache-dir"]
     subprocess.run(
-        [*PIP, "wheel", "--no-deps", "--no-build-isolation", *scratch.glob("*.tar.gz")],
+        [*PIP, "wheel", *options, *scratch.glob("*.tar.gz")],
         cwd=scratch,
         env=os.environ | platform | target.build_variables,
         check=True,
