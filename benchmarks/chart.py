@@ -16,7 +16,8 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     results = json.loads(options.results.read_text())
-    ratios = {(row["workload"], row["kind"]): row["ratios"]["recorded"] for row in results["rows"]}
+    rows = [row for row in results["rows"] if row["kind"] in KINDS]
+    ratios = {(row["workload"], row["kind"]): row["ratios"]["recorded"] for row in rows}
     names = list(dict.fromkeys(name for name, _ in ratios))
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
