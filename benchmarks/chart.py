@@ -20,7 +20,7 @@ def main() -> None:
     ratios = {(row["workload"], row["kind"]): row["ratios"]["recorded"] for row in rows}
     names = list(dict.fromkeys(name for name, _ in ratios))
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(10.5, 3.6), layout="constrained")
     axes = figure.subplots()
     for i, (kind, (label, colour)) in enumerate(KINDS.items()):
         places = [place + (i - 0.5) * BAR_WIDTH for place in range(len(names))]
