@@ -61,6 +61,10 @@ struct FloatEngine : SynchronousEngine {
   static NGPNET_FN Pair<float> pair_at(const float* first) { return *reinterpret_cast<const Pair<float>*>(first); }
 };
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+// The header of a device function may be compiled for an older card than the one it was made for.
+using SplitEngine = FloatEngine;
+#else
 // float32 on tensor cores, from sm_80 on. A number is a high and a low part of 11 bits each, both with float's range,
 // and a product is high * high + high * low + low * high.
 struct SplitEngine : SynchronousEngine {
@@ -127,6 +131,7 @@ struct SplitEngine : SynchronousEngine {
     }
   }
 };
+#endif
 
 // mma.sync, on sm_75 and up.
 template <class T> struct WarpEngine : SynchronousEngine {

@@ -50,7 +50,9 @@ def nvrtc_errors(source, *flags):
     return log.decode().rstrip("\0") or (status.name if status else "")
 
 
-@pytest.mark.parametrize(("precision", "architecture"), [("float16", 75), ("bfloat16", 90)])
+@pytest.mark.parametrize(
+    ("precision", "architecture"), [("float16", 75), ("float32", 75), ("bfloat16", 90)]
+)
 def test_nvrtc_compiles_it_without_a_warning(precision, architecture):
     source = three_fields(precision) + KERNEL
     assert nvrtc_errors(source, f"-arch=sm_{architecture}") == ""
@@ -62,7 +64,8 @@ def test_nvcc_compiles_it_onto_tensor_cores_without_a_warning(tmp_path):
     (tmp_path / "user.cu").write_text(source)
     command = ["nvcc", "-std=c++17", "-arch=compute_80", "-Werror=all-warnings", "--keep", "-c"]
     subprocess.run([*command, "user.cu"], cwd=tmp_path, check=True)
-    assert "mma.sync" in (tmp_path / "user.ptx").read_text()
+    ptx = (tmp_path / "user.ptx").read_text()
+    assert "mma.sync" in ptx and ".bf16.bf16" in ptx and ".tf32.tf32" in ptx
 
 
 def test_the_sphere_tracers_kernels_compile():
