@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ngpnet._runtime.array import DeviceArray
 from ngpnet._runtime.device import as_stream, get_device
-from ngpnet._runtime.field import Field
+from ngpnet._runtime.field import Field, field_count
 from ngpnet._runtime.optimizer_api import OptimizerApi
 from ngpnet._runtime.updater import Updater
 from ngpnet.checkpoints import FilePath, open_checkpoint, records, write_checkpoint
@@ -29,25 +29,31 @@ class Optimizer:
         Gives the layout of the weights, the device and the default stream.
     config : mapping, optional
         A tiny-cuda-nn config; by default Adam.
+    n_fields : int
+        For so many fields in one step. They share the learning rate, and nothing else.
     """
 
     _average: DeviceArray | None = None
     _api: OptimizerApi | None = None
 
-    def __init__(self, field: Field, config: Mapping[str, Any] | None = None) -> None:
-        self._start(field, config, seed=0)
+    def __init__(
+        self, field: Field, config: Mapping[str, Any] | None = None, n_fields: int = 1
+    ) -> None:
+        self._start(field, config, 0, field_count(n_fields, 1))
         if self._updater.root.averages:
-            self._average = parameter_array(field)
+            self._average = parameter_array(field, self.n_fields)
         self._state_is_written()
 
     @classmethod
     def _of_trainer(cls, field: Field, config: Mapping[str, Any] | None, seed: int) -> Optimizer:
         """Its state also holds the seed of the next batch, and the model holds its average."""
         optimizer = cls.__new__(cls)
-        optimizer._start(field, config, seed)
+        optimizer._start(field, config, seed, 1)
         return optimizer
 
-    def _start(self, field: Field, config: Mapping[str, Any] | None, seed: int) -> None:
+    def _start(
+        self, field: Field, config: Mapping[str, Any] | None, seed: int, n_fields: int
+    ) -> None:
         if not isinstance(field, Field):
             raise TypeError(f"field must be an ngpnet.Field, not {type(field).__name__}")
         field._check_open()
@@ -55,12 +61,13 @@ class Optimizer:
         if field.n_params == 0:
             raise ValueError("the field has no parameters to train")
         self._layout, self._device, self._stream = field.spec.layout, field.device, field.stream
-        self._updater = Updater(self._layout, root, seed, self._device)
+        self._updater = Updater(self._layout, root, seed, self._device, n_fields)
 
     def step(self, params: object, dparams: object, stream: _StreamLike = None) -> None:
         """Enqueues one update of `params`, unless `dparams` holds a NaN or an infinity.
 
-        Both are float32 `[n_params]`, as arrays or pointers.
+        Both are float32 `[n_params]` or `[n_fields, n_params]`, as arrays or pointers. Of several
+        fields, only those with such a gradient are left out.
         """
         self._updater.step(
             params, dparams, self._average, self._stream if stream is None else stream
@@ -86,6 +93,11 @@ class Optimizer:
         self._state_is_written()
 
     @property
+    def n_fields(self) -> int:
+        """How many fields a step moves."""
+        return self._updater.n_fields
+
+    @property
     def learning_rate(self) -> float:
         """The rate before any ExponentialDecay; for a Composite, a factor on its children's.
 
@@ -99,14 +111,14 @@ class Optimizer:
         self._updater.learning_rate = keys.number("learning_rate", None, 0)
 
     @property
-    def steps(self) -> int:
-        """The number of updates made. Waits for the device."""
+    def steps(self) -> Any:
+        """The number of updates made; for several fields, an array. Waits for the device."""
         self._wait()
         return self._updater.memory.counter("steps")
 
     @property
-    def skipped_steps(self) -> int:
-        """The number of updates left out because their gradient was not finite. Waits likewise."""
+    def skipped_steps(self) -> Any:
+        """Likewise, the number of updates left out because their gradient was not finite."""
         self._wait()
         return self._updater.memory.counter("skipped_steps")
 
@@ -114,9 +126,12 @@ class Optimizer:
     def inference_params(self) -> DeviceArray | None:
         """The weights that Ema, Average or Lookahead keeps, from the first update on; else None.
 
-        They are float32 `[n_params]`, at a fixed address.
+        They are float32 `[n_params]`, or for several fields `[n_fields, n_params]`, and never move.
         """
-        return None if self._average is None else self._average[:]  # which the caller may close
+        if self._average is None:
+            return None
+        fields = (self.n_fields,) if self.n_fields > 1 else ()
+        return self._average._reshaped(*fields, self._layout.n_params)  # which the caller may close
 
     @property
     def c_api(self) -> int:
@@ -136,5 +151,5 @@ class Optimizer:
     def _tensors(self) -> dict[str, Tensor]:
         tensors = self._updater.memory.tensors()
         if self._average is not None:
-            tensors["inference_params"] = Tensor.whole(self._average)
+            tensors["inference_params"] = Tensor.whole(self._average, self.n_fields)
         return tensors

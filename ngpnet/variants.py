@@ -28,7 +28,7 @@ OPTIONAL = {flag.name: Binding[flag.name.upper()] for flag in fields(Pass)[1:]}
 
 
 class Buffer(NamedTuple):
-    """`[n, width]`, or `[width]` unless it is `per_row`."""
+    """For each field `[n, width]`, or `[width]` unless it is `per_row`."""
 
     width: int
     dtype: str = "float32"
@@ -46,6 +46,7 @@ def field_buffers(spec: FieldSpec) -> dict[Binding, Buffer]:
     buffers |= dict.fromkeys((Binding.Y, Binding.DY, Binding.DDY, Binding.DY_TANGENT), outputs)
     buffers |= dict.fromkeys((Binding.DPARAMS, Binding.DDPARAMS), weights)
     buffers[Binding.PARAMS] = weights._replace(dtype=spec.param_dtype)
+    buffers[Binding.ROW_LIMIT] = Buffer(1, "int32", per_row=False)
     return buffers | {result: buffers[result]._replace(is_result=True) for result in _RESULTS}
 
 

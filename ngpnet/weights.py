@@ -54,6 +54,7 @@ class Weights:
             self.training = copy
 
 
-def parameter_array(field: Field) -> DeviceArray:
+def parameter_array(field: Field, n_fields: int = 1) -> DeviceArray:
     """Zeros, one for each parameter. The optimizer's kernels use some padding behind them."""
-    return DeviceArray.zeros(capacity(field.n_params), "float32", field.device)[: field.n_params]
+    size = n_fields * field.n_params
+    return DeviceArray.zeros(capacity(size), "float32", field.device)[:size]

@@ -171,6 +171,12 @@ cdef class DeviceArray(View):
         part.is_ours, part.is_temporary = True, self.is_temporary
         return part
 
+    def _reshaped(self, *shape):
+        """The same memory, in a shape of the same size."""
+        cdef DeviceArray whole = self[:]
+        whole.shape = shape
+        return whole
+
     def copy_from(self, source, *, stream=None):
         """Overwrites this array with one of its shape.
 

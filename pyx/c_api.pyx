@@ -5,12 +5,12 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 from ngpnet_api cimport *
 
-from ngpnet._runtime.call cimport ROW_BITS, ByteRange, ByteRanges, add_range, may_use
+from ngpnet._runtime.call cimport FIELD_BITS, ROW_BITS, ByteRange, ByteRanges, add_range, may_use
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport *
 from ngpnet._runtime.program cimport Program, aligned
@@ -24,6 +24,10 @@ from ngpnet.variants import OPTIONAL, PASSES
 cdef extern from * nogil:
     "static thread_local char error_text[256];"
     char error_text[256]
+
+
+cdef extern from "ngpnet.h" nogil:
+    const size_t FIRST_ARGUMENTS "(offsetof(NgpnetArguments, active_levels) + 8)"  # in version 1
 
 
 cdef enum:
@@ -85,6 +89,8 @@ cdef class CApi(Table):
         table.device = runner.device.ordinal if runner.device.is_gpu else -1
         table.forward, table.backward, table.double_backward = forward, backward, double_backward
         table.saved_bytes, table.workspace_bytes = saved_bytes, workspace_bytes
+        table.saved_bytes_of_fields = saved_bytes_of_fields
+        table.workspace_bytes_of_fields = workspace_bytes_of_fields
         table.last_error, table.retain, table.release = last_error, retain_field, release_field
 
     def __dealloc__(self):
@@ -132,14 +138,27 @@ cdef int double_backward(NgpnetField* field, const NgpnetArguments* arguments) n
 
 
 cdef int saved_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
-    cdef int status = check_query(field, n, size)
-    if not status:
-        size[0] = (<CApi><void*>field).runner.saved_bytes(n)
-    return status
+    return saved_bytes_of_fields(field, n, 1, size)
 
 
 cdef int workspace_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
-    return check_query(field, n, size) or largest_workspace(<CApi><void*>field, n, size)
+    return workspace_bytes_of_fields(field, n, 1, size)
+
+
+cdef int saved_bytes_of_fields(
+    NgpnetField* field, int64_t n, int64_t n_fields, size_t* size
+) noexcept nogil:
+    cdef int status = check_query(field, n, n_fields, size)
+    if not status:
+        size[0] = (<CApi><void*>field).runner.saved_bytes(n, max(n_fields, 1))
+    return status
+
+
+cdef int workspace_bytes_of_fields(
+    NgpnetField* field, int64_t n, int64_t n_fields, size_t* size
+) noexcept nogil:
+    cdef int status = check_query(field, n, n_fields, size)
+    return status or largest_workspace(<CApi><void*>field, n, max(n_fields, 1), size)
 
 
 cdef const char* last_error() noexcept nogil:
@@ -156,45 +175,46 @@ cdef void release_field(NgpnetField* field) noexcept nogil:
 
 # ---- Sizes
 
-cdef int check_query(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
-    return null(b"field") if not field else null(b"bytes") if not size else check_rows(n)
+cdef int check_query(NgpnetField* field, int64_t n, int64_t n_fields, size_t* size) noexcept nogil:
+    return null(b"field") if not field else check_counts(n, n_fields) if size else null(b"bytes")
 
 
-cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
+cdef int largest_workspace(CApi api, int64_t n, int64_t n_fields, size_t* size) noexcept nogil:
     cdef size_t most = 0
     if not api.prepared_kinds.load():
         return not_prepared(b"the field", 0)
     for variant in range(N_VARIANTS):
         program = <void*>api.prepared[variant].load()
         if program:
-            most = max(most, (<Program>program).scratch_up_to(n))
+            most = max(most, (<Program>program).scratch_up_to(n, n_fields))
     size[0] = most
     return NGPNET_OK
 
 
 # ---- Passes
 
-cdef int run(CApi api, int kind, const NgpnetArguments* given) noexcept nogil:
+cdef int run(CApi api, int kind, const NgpnetArguments* arguments) noexcept nogil:
     cdef uint64_t bindings[BIND_COUNT]
     cdef Claims claims
-    cdef int status = check_struct(given)
+    cdef NgpnetArguments given
+    cdef int status = read_struct(arguments, &given)
     if status:
         return status
     if not api.prepared_kinds.load() >> kind & 1:
         return not_prepared(KIND_NAMES[kind].c_str(), 0)
-    read_arguments(api, kind, given, bindings, &claims)
-    status = check_present(api, kind, given, bindings) or claims.status
+    read_arguments(api, kind, &given, bindings, &claims)
+    status = check_present(api, kind, &given, bindings) or claims.status
     if status or not api.runner.has_results(bindings):
         return status
     if not api.runner.has_work(kind, bindings):
-        status = api.runner.fill_zeros(bindings, 1, given.stream)
+        status = api.runner.fill_zeros(bindings, given.stream)
         return from_status(api.runner.device, KIND_NAMES[kind].c_str(), status)
     cdef int variant = variant_of(kind, bindings)
     cdef void* program = <void*>api.prepared[variant].load()
     if not program:
         return not_prepared(KIND_NAMES[kind].c_str(), variant)
 
-    cdef size_t size = (<Program>program).scratch_bytes(given.n)
+    cdef size_t size = (<Program>program).scratch_bytes(given.n, given.n_fields)
     cdef Address scratch = claim(
         api.runner.device, &claims, b"workspace", given.workspace, size, 1, True
     )
@@ -219,23 +239,24 @@ cdef void read_arguments(
     memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
     claims.ranges.count, claims.status = 0, NGPNET_OK
     bindings[BIND_N], bindings[BIND_SEED] = given.n, given.seed
+    bindings[BIND_N_FIELDS] = given.n_fields
     bindings[BIND_ACCUMULATE] = given.accumulate != 0
     bindings[BIND_ACTIVE_LEVELS] = INT32_MAX
     if given.limit_levels:
         bindings[BIND_ACTIVE_LEVELS] = min(given.active_levels, INT32_MAX)
     bindings[BIND_ROW_LIMIT] = claim(
-        api.runner.device, claims, b"row_limit", given.row_limit, 4, 4, False
+        api.runner.device, claims, b"row_limit", given.row_limit, 4 * given.n_fields, 4, False
     )
     for binding in PASS_BINDINGS[kind]:
         name, start = BINDING_NAMES[binding].c_str(), starts[binding]
         buffer = &api.runner.buffers[binding]
         if binding == BIND_SAVED:
-            size = api.runner.saved_bytes(given.n)
+            size = api.runner.saved_bytes(given.n, given.n_fields)
             bindings[binding] = aligned(
                 claim(api.runner.device, claims, name, start, size, 1, kind == FORWARD)
             )
         else:
-            size, item = api.runner.buffer_bytes(binding, given.n), buffer.item_bytes
+            size, item = api.runner.buffer_bytes(binding, bindings), buffer.item_bytes
             bindings[binding] = claim(
                 api.runner.device, claims, name, start, size, item, buffer.is_result
             )
@@ -253,7 +274,7 @@ cdef int check_present(
         return NGPNET_OK
     if kind == FORWARD and not given.y:
         return invalid(b"%s is null, but is required to fill saved", b"y")
-    return check_size(b"saved", given.saved_bytes, api.runner.saved_bytes(given.n))
+    return check_size(b"saved", given.saved_bytes, api.runner.saved_bytes(given.n, given.n_fields))
 
 
 cdef Address claim(
@@ -284,25 +305,36 @@ cdef int check_range(
     return NGPNET_INVALID_ARGUMENT
 
 
-cdef int check_struct(const NgpnetArguments* given) noexcept nogil:
+cdef int read_struct(const NgpnetArguments* theirs, NgpnetArguments* ours) noexcept nogil:
+    """Copies that of any version. What an earlier one lacks is zero."""
     cdef size_t i
-    if not given:
+    if not theirs:
         return null(b"arguments")
-    if not sizeof(NgpnetArguments) <= given.size <= LARGEST_ARGUMENTS:
+    if not FIRST_ARGUMENTS <= theirs.size <= LARGEST_ARGUMENTS:
         return invalid(b"%s must be sizeof(NgpnetArguments)", b"size")
-    for i in range(sizeof(NgpnetArguments), given.size):
-        if (<const char*>given)[i]:
+    for i in range(sizeof(NgpnetArguments), theirs.size):
+        if (<const char*>theirs)[i]:
             return invalid(b"%s sets a member that needs a later ngpnet", b"arguments")
-    if given.limit_levels and given.active_levels < 0:
+    memset(ours, 0, sizeof(NgpnetArguments))
+    memcpy(ours, theirs, min(theirs.size, sizeof(NgpnetArguments)))
+    if ours.limit_levels and ours.active_levels < 0:
         return invalid(b"%s must not be negative", b"active_levels")
-    return check_rows(given.n)
+    ours.n_fields = ours.n_fields or 1
+    return check_counts(ours.n, ours.n_fields)
 
 
-cdef int check_rows(int64_t n) noexcept nogil:
-    if 0 <= n <= 1LL << ROW_BITS:
+cdef int check_counts(int64_t n, int64_t n_fields) noexcept nogil:
+    return (
+        check_count(b"n_fields", n_fields, 1LL << FIELD_BITS)
+        or check_count(b"n", n, (1LL << ROW_BITS) // max(n_fields, 1))
+    )
+
+
+cdef int check_count(const char* name, long long count, long long most) noexcept nogil:
+    if 0 <= count <= most:
         return NGPNET_OK
-    snprintf(error_text, sizeof(error_text), b"n is %lld, but must be from 0 to 2^%d",
-             <long long>n, <int>ROW_BITS)
+    snprintf(error_text, sizeof(error_text), b"%s is %lld, but must be from 0 to %lld",
+             name, count, most)
     return NGPNET_INVALID_ARGUMENT
 
 

@@ -6,8 +6,9 @@ from ngpnet._runtime.driver cimport Address, Handle
 
 cdef enum:
     ROW_BITS = 40  # a call has at most 2^40 rows, so that no size in bytes overflows
+    FIELD_BITS = 28  # and at most 2^28 fields, whose rows count together
     NULL_PAGE_BYTES = 4096  # a lower address is some other number, in a pointer's place
-    FLAT = -1  # in place of a number of rows: the buffer has one axis
+    FLAT = -1  # in place of a number of rows or columns: the buffer lacks that axis
     MOST_RANGES = 24
 
 
@@ -51,8 +52,9 @@ cdef class Call:
 
     cdef bint is_captured(self) except -1
     cpdef View view(self, str name, object array)
-    cdef Address matrix(
-        self, str name, buffer, int64_t rows, int64_t columns, str dtype, size_t item, bint written
+    cdef Address matrices(
+        self, str name, buffer, int64_t count, int64_t rows, int64_t columns, str dtype,
+        size_t item, bint written,
     ) except? 1
     cdef Address bytes(self, str name, object buffer, size_t size, bint written) except? 1
     cdef Address claim(

@@ -257,18 +257,25 @@ cdef class Call:
         self.waiters.add(<uintptr_t>view.stream)  # even an input's, or it may be overwritten early
         return view
 
-    cdef Address matrix(
-        self, str name, buffer, int64_t rows, int64_t columns, str dtype, size_t item, bint written
+    cdef Address matrices(
+        self, str name, buffer, int64_t count, int64_t rows, int64_t columns, str dtype,
+        size_t item, bint written,
     ) except? 1:
-        """`read` or `write`, with a fast path for pointers. `item` is the bytes of one `dtype`."""
-        cdef size_t count = columns if rows == FLAT else rows * columns
+        """`read` or `write` of `[count, rows, columns]`, with a fast path for pointers.
+
+        An array may lack the first axis if `count` is 1. `item` is the bytes of one `dtype`.
+        """
+        cdef size_t size = item * count * abs(rows) * abs(columns)
         if buffer is None:
             return 0
         if type(buffer) is int:
-            return claim_pointer(self, name, buffer, count * item, item, written)
-        if rows == FLAT:
-            return shaped(self, name, buffer, (columns,), dtype, written)
-        return shaped(self, name, buffer, (rows, columns), dtype, written)
+            return claim_pointer(self, name, buffer, size, item, written)
+        cdef tuple shape = (count,)
+        if columns != FLAT:
+            shape = (count, columns)
+        if rows != FLAT:
+            shape = (count, rows, columns)
+        return shaped(self, name, buffer, shape, dtype, written, count == 1)
 
     cdef Address bytes(self, str name, object buffer, size_t size, bint written) except? 1:
         """The address of a buffer of any type and shape that has at least `size` bytes."""
@@ -341,7 +348,9 @@ cdef inline bint is_integer(value) noexcept:
     return type(value) is int or (PyIndex_Check(value) and not isinstance(value, bool))
 
 
-cdef Address shaped(Call call, str name, buffer, tuple shape, str dtype, bint written) except? 1:
+cdef Address shaped(
+    Call call, str name, buffer, tuple shape, str dtype, bint written, bint may_lack_axis=False
+) except? 1:
     cdef View view
     cdef size_t item = item_bytes[dtype]
     if buffer is None:
@@ -354,6 +363,8 @@ cdef Address shaped(Call call, str name, buffer, tuple shape, str dtype, bint wr
     view = borrow(call, name, buffer, written)
     if view.dtype_name != dtype:
         raise TypeError(f"{name} has dtype {view.dtype_name}, but must have {dtype}")
+    if may_lack_axis and len(view.shape) != len(shape):
+        shape = shape[1:]
     if view.shape != shape:
         raise ValueError(f"{name} has shape {view.shape}, but must have {shape}")
     return call.claim(name, view.address, view.nbytes, item, written)

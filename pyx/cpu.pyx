@@ -226,7 +226,7 @@ cdef class CpuPass(Program):
         else:
             raise ValueError(f"the CPU has no pass {name!r}")
 
-    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
+    cdef Status execute_field(self, const uint64_t* bindings) noexcept nogil:
         return STATUS_SUCCESS if self.function(self.field, bindings) else STATUS_OUT_OF_MEMORY
 
 
@@ -249,7 +249,7 @@ cdef class CpuUpdate(Program):
             made.n_nested, made.tree_size = len(node.nested), len(list(node.walk()))
             self.stages.push_back(made)
 
-    cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
+    cdef Status execute_field(self, const uint64_t* bindings) noexcept nogil:
         update(bindings, self.sizes, self.stages.data())
         return STATUS_SUCCESS
 

@@ -5,7 +5,7 @@ from libc.stdint cimport INT32_MAX, UINT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 
 from ngpnet._runtime.c_api cimport CApi
-from ngpnet._runtime.call cimport ROW_BITS, Call, begin_call, integer_in, require
+from ngpnet._runtime.call cimport FIELD_BITS, FLAT, ROW_BITS, Call, begin_call, integer_in, require
 from ngpnet._runtime.device cimport Device, Stream, as_stream, get_device
 from ngpnet._runtime.program cimport aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, FieldRunner
@@ -38,6 +38,9 @@ cdef class Field:
     Results are overwritten; one that is None or 0 is not computed. Every pass also takes `saved`
     and `workspace` (see `saved_bytes` and `workspace_bytes`), `active_levels` (how many of each
     grid's coarsest levels count), `seed` (for stochastic interpolation) and `stream`.
+
+    With `n_fields=B` a pass runs B fields at once, and each buffer has a first axis of B.
+    `row_limit` is int32 `[n_fields]` on the device: only so many of each field's rows take part.
 
     Parameters
     ----------
@@ -96,31 +99,38 @@ cdef class Field:
     # ---- Passes
 
     def forward(
-        self, n, x, params, y, *,
+        self, n, x, params, y, *, n_fields=1, row_limit=None,
         saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the field's values at `x` to `y`, and fills `saved`."""
         cdef uint64_t bindings[BIND_COUNT]
-        call = self.begin(bindings, FORWARD, n, x, params, saved, active_levels, seed, stream)
+        call = self.begin(
+            bindings, FORWARD, n, n_fields, row_limit, x, params, saved, active_levels, seed, stream
+        )
         self._runner.read(call, bindings, BIND_Y, y)
         if bindings[BIND_SAVED] and not bindings[BIND_Y]:  # no plan fills `saved` alone
-            y = DeviceArray((n, self.n_output_dims), self.output_dtype, self.place, pooled=True)
+            shape = n_fields, n, self.n_output_dims
+            y = DeviceArray(shape, self.output_dtype, self.place, pooled=True)
             self._runner.read(call, bindings, BIND_Y, y)
         self.run(call, bindings, FORWARD, workspace)
 
     def backward(
-        self, n, x, params, dy, *, dx=None, dparams=None, accumulate=False,
-        saved=None, workspace=None, active_levels=None, seed=0, stream=None,
+        self, n, x, params, dy, *, dx=None, dparams=None, accumulate=False, n_fields=1,
+        row_limit=None, saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Writes the gradients of `<dy, y>` to `dx` and `dparams`, or adds to `dparams`."""
         cdef uint64_t bindings[BIND_COUNT]
-        call = self.begin(bindings, BACKWARD, n, x, params, saved, active_levels, seed, stream)
+        call = self.begin(
+            bindings, BACKWARD, n, n_fields, row_limit, x, params, saved, active_levels, seed,
+            stream,
+        )
         self.gradients(call, bindings, dy, dx, dparams, accumulate)
         self.run(call, bindings, BACKWARD, workspace)
 
     def double_backward(
         self, n, x, params, dy, *, ddx=None, ddparams=None, dx=None, dparams=None, ddy=None,
-        accumulate=False, saved=None, workspace=None, active_levels=None, seed=0, stream=None,
+        accumulate=False, n_fields=1, row_limit=None,
+        saved=None, workspace=None, active_levels=None, seed=0, stream=None,
     ):
         """Differentiates `S = <ddx, backward's dx> + <ddparams, backward's dparams>`.
 
@@ -129,7 +139,8 @@ cdef class Field:
         """
         cdef uint64_t bindings[BIND_COUNT]
         call = self.begin(
-            bindings, DOUBLE_BACKWARD, n, x, params, saved, active_levels, seed, stream
+            bindings, DOUBLE_BACKWARD, n, n_fields, row_limit, x, params, saved, active_levels,
+            seed, stream,
         )
         self._runner.read(call, bindings, BIND_DDX, ddx)
         self._runner.read(call, bindings, BIND_DDPARAMS, ddparams)
@@ -138,18 +149,23 @@ cdef class Field:
         self.run(call, bindings, DOUBLE_BACKWARD, workspace)
 
     cdef Call begin(
-        self, uint64_t* bindings, int kind, n, x, params, saved, active_levels, seed, stream
+        self, uint64_t* bindings, int kind, n, n_fields, row_limit, x, params, saved,
+        active_levels, seed, stream,
     ):
         """Reads the arguments that all passes share."""
         self._check_open()
         cdef Call call = begin_call(self.place, self.stream if stream is None else stream)
         memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
-        bindings[BIND_N] = row_count(n)
+        cdef int64_t fields = field_count(n_fields)
+        bindings[BIND_N], bindings[BIND_N_FIELDS] = row_count(n, fields), fields
         bindings[BIND_SEED] = integer_in("seed", seed, 0, UINT64_MAX)
         bindings[BIND_ACTIVE_LEVELS] = level_count(active_levels)
+        bindings[BIND_ROW_LIMIT] = call.matrices(
+            "row_limit", row_limit, fields, FLAT, FLAT, "int32", 4, False
+        )
         self._runner.read(call, bindings, BIND_X, x)
         self._runner.read(call, bindings, BIND_PARAMS, params)
-        size = self._runner.saved_bytes(bindings[BIND_N])
+        size = self._runner.saved_bytes(bindings[BIND_N], fields)
         bindings[BIND_SAVED] = aligned(call.bytes("saved", saved, size, kind == FORWARD))
         return call
 
@@ -164,21 +180,25 @@ cdef class Field:
         cdef int missing = self._runner.missing_binding(bindings)
         if missing:
             require(Binding(missing).name.lower(), 0, True)
-        self._runner.run_pass(call, kind, bindings, workspace, 1)
+        self._runner.run_pass(call, kind, bindings, workspace)
         call.finish()
         return 0
 
     # ---- Sizes and preparation
 
-    def saved_bytes(self, n):
+    def saved_bytes(self, n, n_fields=1):
         """The size of `saved`, which `forward` fills so that later passes need not repeat it."""
-        return self._runner.saved_bytes(row_count(n))
+        fields = field_count(n_fields)
+        return self._runner.saved_bytes(row_count(n, fields), fields)
 
-    def workspace_bytes(self, n, passes=None):
-        """The size of a `workspace` that serves up to `n` rows. `passes` is as for `prepare`."""
-        rows = row_count(n)
-        variants = self.variants(passes)
-        return self._runner.workspace_bytes(variants, rows) if self.n_output_dims else 0
+    def workspace_bytes(self, n, passes=None, *, n_fields=1):
+        """The size of a `workspace` that serves up to `n_fields` fields of up to `n` rows.
+
+        `passes` is as for `prepare`.
+        """
+        fields = field_count(n_fields)
+        rows, variants = row_count(n, fields), self.variants(passes)
+        return self._runner.workspace_bytes(variants, rows, fields) if self.n_output_dims else 0
 
     def prepare(self, passes=None, *, wait=True):
         """Compiles now instead of at first use, and lets `c_api` make these calls.
@@ -272,8 +292,12 @@ cdef class Field:
         return 0
 
 
-cdef int64_t row_count(n) except -1:
-    return integer_in("n", n, 0, 1ULL << ROW_BITS)
+cpdef int64_t field_count(n_fields, uint64_t least=0) except -1:
+    return integer_in("n_fields", n_fields, least, 1ULL << FIELD_BITS)
+
+
+cdef int64_t row_count(n, int64_t n_fields) except -1:
+    return integer_in("n", n, 0, (1ULL << ROW_BITS) // <uint64_t>max(n_fields, 1))
 
 
 cpdef int level_count(active_levels) except -1:

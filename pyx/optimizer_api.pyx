@@ -50,6 +50,7 @@ cdef class OptimizerTable(Table):
         cdef NgpnetOptimizerApi* table = &self.functions
         table.version, table.size = NGPNET_API_VERSION, sizeof(NgpnetOptimizerApi)
         table.optimizer, table.n_params = <NgpnetOptimizer*><void*>self, updater.n_params
+        table.n_fields = updater.n_fields
         table.device = updater.device.ordinal if updater.device.is_gpu else -1
         table.inference_params = <const float*><Address>(0 if average is None else average.address)
         table.step, table.set_learning_rate, table.last_error = step, set_learning_rate, last_error
@@ -87,7 +88,7 @@ cdef int run(
 ) noexcept nogil:
     cdef uint64_t bindings[BIND_COUNT]
     cdef Claims claims
-    cdef size_t size = 4 * table.functions.n_params
+    cdef size_t size = 4 * table.functions.n_fields * table.functions.n_params
     claims.ranges.count, claims.status = 0, NGPNET_OK
     cdef const float* average = table.functions.inference_params
     cdef Address inference = claim(

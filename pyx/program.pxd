@@ -3,6 +3,7 @@ from libcpp.vector cimport vector
 
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport Address, Handle, Status
+from ngpnet._runtime.bindings cimport BIND_COUNT
 
 
 cdef enum:
@@ -30,24 +31,31 @@ cdef cppclass Schedule:
     int64_t chunk_rows, scratch_fixed, scratch_per_tile
 
 
+cdef struct Extent:  # the bytes of one field's part of a buffer
+    int64_t fixed, per_row, per_tile
+
+
 cdef class Program:
     cdef Device device
     cdef str action  # for errors
     cdef tuple kernels
+    cdef Extent extents[BIND_COUNT]  # all zero where the fields share a binding
 
     cdef int load(self) except -1
-    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil
-    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil
+    cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil
+    cdef size_t scratch_up_to(self, int64_t n, int64_t n_fields) noexcept nogil
     cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil
+    cdef Status execute_field(self, const uint64_t* bindings) noexcept nogil
     cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1
 
 
 cdef class GpuProgram(Program):
-    cdef Schedule small, large
+    cdef Schedule small, large, crowded
     cdef int64_t small_rows  # -1 without a small schedule
+    cdef int64_t crowd  # more than any call has, without a crowded one
     cdef bint is_loaded
 
-    cdef const Schedule* schedule_for(self, int64_t n) noexcept nogil
+    cdef const Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
 
 
 cdef int read_bindings(dict values, uint64_t* bindings) except -1
@@ -55,6 +63,10 @@ cdef int read_bindings(dict values, uint64_t* bindings) except -1
 
 cdef inline int64_t tiles_in(int64_t rows) noexcept nogil:
     return (rows + TILE_ROWS - 1) // <int64_t>TILE_ROWS
+
+
+cdef inline size_t bytes_of(const Extent* extent, int64_t n) noexcept nogil:
+    return extent.fixed + extent.per_row * n + extent.per_tile * tiles_in(n)
 
 
 cdef inline size_t with_room_to_align(size_t size) noexcept nogil:

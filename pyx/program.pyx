@@ -2,8 +2,8 @@
 """Programs, and the GPU's kind: a plan's launches, run chunk by chunk with no Python or waiting."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
-from libc.string cimport memset
+from libc.stdint cimport INT64_MAX, UINT32_MAX, uint32_t, uintptr_t
+from libc.string cimport memcpy, memset
 
 from ngpnet._runtime.context cimport Context, Visit, allocate_on, enter, free_on, leave
 from ngpnet._runtime.device cimport get_device, stream_handle
@@ -14,6 +14,8 @@ import os
 
 cdef enum:
     MOST_ARGUMENTS = 512  # a kernel's parameters fill at most 4 KiB
+    MOST_FIELDS_AT_ONCE = 65535  # the length of a grid's second axis
+    SCRATCH_AT_ONCE = 1 << 28  # for the fields of one launch, unless one alone needs more
 
 
 cdef class Program:
@@ -26,15 +28,28 @@ cdef class Program:
         """Makes it ready for `execute`."""
         return 0
 
-    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil:
-        """The workspace for exactly `n` rows, at any alignment."""
+    cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
+        """The workspace for exactly `n_fields` times `n` rows, at any alignment."""
         return 0
 
-    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil:
+    cdef size_t scratch_up_to(self, int64_t n, int64_t n_fields) noexcept nogil:
         return 0
 
     cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
         """Runs one call. `workspace` has `scratch_bytes`, or is 0 for scratch from the pool."""
+        cdef uint64_t strides[BIND_COUNT]
+        cdef uint64_t own[BIND_COUNT]
+        find_strides(self.extents, bindings, strides)
+        memcpy(own, bindings, sizeof(own))
+        for _ in range(count_fields(bindings)):
+            status = self.execute_field(own)
+            if status:
+                return status
+            skip_fields(own, strides, 1)
+        return STATUS_SUCCESS
+
+    cdef Status execute_field(self, const uint64_t* bindings) noexcept nogil:
+        """For a program that takes a call's fields one after another."""
         return STATUS_NOT_SUPPORTED
 
     cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1:
@@ -50,9 +65,9 @@ cdef class Program:
         read_bindings(values, bindings)
         self.launch(bindings, workspace, stream_handle(self.device, stream))
 
-    def workspace_bytes(self, int64_t n):
-        """The workspace that serves every batch of up to `n` rows."""
-        return self.scratch_up_to(n)
+    def workspace_bytes(self, int64_t n, int64_t n_fields=1):
+        """The workspace that serves up to `n_fields` fields of up to `n` rows."""
+        return self.scratch_up_to(n, n_fields)
 
 
 cdef int read_bindings(dict values, uint64_t* bindings) except -1:
@@ -65,21 +80,43 @@ cdef int read_bindings(dict values, uint64_t* bindings) except -1:
     return 0
 
 
+cdef inline int64_t count_fields(const uint64_t* bindings) noexcept nogil:
+    return max(<int64_t>bindings[BIND_N_FIELDS], 1)
+
+
+cdef void find_strides(
+    const Extent* extents, const uint64_t* bindings, uint64_t* strides
+) noexcept nogil:
+    """The bytes from one field to the next. An absent buffer has none, and so stays null."""
+    for i in range(<int>BIND_COUNT):
+        strides[i] = bytes_of(&extents[i], bindings[BIND_N]) if bindings[i] else 0
+
+
+cdef void skip_fields(uint64_t* bindings, const uint64_t* strides, int64_t count) noexcept nogil:
+    for i in range(<int>BIND_N, <int>BIND_COUNT):
+        bindings[i] += count * strides[i]
+
+
 @cython.final
 cdef class GpuProgram(Program):
     """A `Plan`, for a device."""
 
     def __init__(self, plan, device):
         """Compiles nothing: its sizes are known without that."""
-        self.device, self.action, self.small_rows = get_device(device), "enqueuing kernels", -1
+        self.device, self.action = get_device(device), "enqueuing kernels"
+        self.small_rows, self.crowd = -1, INT64_MAX
         if plan.small is not None:
             self.kernels, self.small_rows = translate(&self.small, plan.small), plan.small_rows
         self.kernels += translate(&self.large, plan.large)
+        if plan.crowded is not None:
+            self.kernels += translate(&self.crowded, plan.crowded)
+            self.crowd = plan.crowd
 
     cdef int load(self) except -1:
         """Threads that race here write the same values."""
         cdef Launch* launch
-        cdef int i, n_small = self.small.launches.size()
+        cdef Schedule* schedule
+        cdef Schedule* schedules[3]
         if self.is_loaded:
             return 0
         if not self.device.is_gpu:
@@ -87,31 +124,44 @@ cdef class GpuProgram(Program):
         self.device.load(list(self.kernels))
         is_allowed = os.getenv("NGPNET_EARLY_START") != "0"
         cdef bint may_start_early = is_allowed and self.device.limits.architecture >= 90
-        for i, kernel in enumerate(self.kernels):
-            launch = &self.small.launches[i] if i < n_small else &self.large.launches[i - n_small]
-            launch.function = <Handle><uintptr_t>self.device.functions[kernel]
-            launch.starts_early = launch.starts_early and may_start_early
+        kernels = iter(self.kernels)
+        schedules[:] = [&self.small, &self.large, &self.crowded]
+        for schedule in schedules:
+            for i in range(schedule.launches.size()):
+                launch = &schedule.launches[i]
+                launch.function = <Handle><uintptr_t>self.device.functions[next(kernels)]
+                launch.starts_early = launch.starts_early and may_start_early
         self.is_loaded = True
         return 0
 
-    cdef const Schedule* schedule_for(self, int64_t n) noexcept nogil:
-        return &self.small if n <= self.small_rows else &self.large
+    cdef const Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
+        if n > self.small_rows:
+            return &self.large
+        return &self.small if n_fields < self.crowd else &self.crowded
 
-    cdef size_t scratch_bytes(self, int64_t n) noexcept nogil:
-        cdef const Schedule* schedule = self.schedule_for(n)
-        cdef int64_t tiles = tiles_in(min(n, schedule.chunk_rows))
-        return with_room_to_align(schedule.scratch_fixed + schedule.scratch_per_tile * tiles)
+    cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
+        cdef size_t size = scratch_of_one(self.schedule_for(n, n_fields), n)
+        cdef size_t at_once = min(n_fields, <int64_t>MOST_FIELDS_AT_ONCE)
+        if at_once > 1:
+            size = max(size, min(at_once * aligned(size), <size_t>SCRATCH_AT_ONCE))
+        return with_room_to_align(size)
 
-    cdef size_t scratch_up_to(self, int64_t n) noexcept nogil:
-        """The last small batch may need more than a large one."""
-        return max(self.scratch_bytes(min(n, max(self.small_rows, 0))), self.scratch_bytes(n))
+    cdef size_t scratch_up_to(self, int64_t n, int64_t n_fields) noexcept nogil:
+        """The last call that one schedule takes may need more than a larger one."""
+        cdef int64_t few_rows = min(n, max(self.small_rows, 0))
+        return max(
+            self.scratch_bytes(few_rows, min(n_fields, self.crowd - 1)),
+            self.scratch_bytes(few_rows, n_fields),
+            self.scratch_bytes(n, n_fields),
+        )
 
     cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil:
         """Only enqueues. It fills in the bindings before `BIND_N`."""
         cdef const Context* context = &self.device.context
         cdef Visit visit
         cdef Address pooled = 0
-        cdef size_t size = self.scratch_bytes(bindings[BIND_N])
+        cdef int64_t n = bindings[BIND_N], n_fields = count_fields(bindings)
+        cdef size_t size = self.scratch_bytes(n, n_fields)
         cdef Status status = enter(context, &visit)
         if status:
             return status
@@ -120,15 +170,48 @@ cdef class GpuProgram(Program):
             if status:
                 return leave(context, &visit, status)
         bindings[BIND_SCRATCH] = aligned(pooled or workspace)
-        status = run_chunks(&context.driver, self.schedule_for(bindings[BIND_N]), bindings, stream)
+        cdef const Schedule* schedule = self.schedule_for(n, n_fields)
+        status = run_fields(&context.driver, schedule, self.extents, bindings, stream)
         if pooled:
             freed = free_on(context, stream, pooled)
             status = status or freed
         return leave(context, &visit, status)
 
 
+cdef size_t scratch_of_one(const Schedule* schedule, int64_t n) noexcept nogil:
+    cdef int64_t tiles = tiles_in(min(n, schedule.chunk_rows))
+    return schedule.scratch_fixed + schedule.scratch_per_tile * tiles
+
+
+cdef Status run_fields(
+    const DriverTable* driver, const Schedule* schedule, const Extent* extents,
+    const uint64_t* bindings, Handle stream,
+) noexcept nogil:
+    """As many at once as the grid and the scratch have room for."""
+    cdef uint64_t strides[BIND_COUNT]
+    cdef uint64_t own[BIND_COUNT]
+    cdef int64_t left = count_fields(bindings), at_once = MOST_FIELDS_AT_ONCE
+    find_strides(extents, bindings, strides)
+    strides[BIND_SCRATCH] = aligned(scratch_of_one(schedule, bindings[BIND_N]))
+    if strides[BIND_SCRATCH]:
+        at_once = min(at_once, max(<int64_t>(SCRATCH_AT_ONCE // strides[BIND_SCRATCH]), 1))
+    for i in range(<int>BIND_COUNT):
+        if strides[i] > UINT32_MAX:  # too long for a kernel, and it fills the card alone
+            at_once = 1
+    memcpy(own, bindings, sizeof(own))
+    while left > 0:
+        own[BIND_N_FIELDS] = min(left, at_once)
+        status = run_chunks(driver, schedule, own, strides, stream)
+        if status:
+            return status
+        skip_fields(own, strides, at_once)
+        left -= at_once
+    return STATUS_SUCCESS
+
+
 cdef Status run_chunks(
-    const DriverTable* driver, const Schedule* schedule, uint64_t* bindings, Handle stream
+    const DriverTable* driver, const Schedule* schedule, uint64_t* bindings,
+    const uint64_t* strides, Handle stream,
 ) noexcept nogil:
     cdef int64_t n = bindings[BIND_N], first_row = 0
     cdef bint is_last = False
@@ -138,7 +221,7 @@ cdef Status run_chunks(
         bindings[BIND_ROWS] = min(n - first_row, schedule.chunk_rows)
         for i in range(schedule.launches.size()):
             if is_last or not schedule.launches[i].last_chunk_only:
-                status = run_launch(driver, &schedule.launches[i], bindings, stream)
+                status = run_launch(driver, &schedule.launches[i], bindings, strides, stream)
                 if status:
                     return status
         first_row += schedule.chunk_rows
@@ -146,7 +229,8 @@ cdef Status run_chunks(
 
 
 cdef Status run_launch(
-    const DriverTable* driver, const Launch* launch, const uint64_t* bindings, Handle stream
+    const DriverTable* driver, const Launch* launch, const uint64_t* bindings,
+    const uint64_t* strides, Handle stream,
 ) noexcept nogil:
     cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW]
     cdef int64_t groups = (rows + launch.group_rows - 1) // launch.group_rows
@@ -156,7 +240,11 @@ cdef Status run_launch(
         return STATUS_SUCCESS
 
     cdef int64_t tiles = tiles_in(rows)
-    cdef uint64_t words[MOST_ARGUMENTS]
+    # As in kernels/entry.cuh. The driver copies only as many strides as the kernel declares.
+    cdef uint64_t words[2 * MOST_ARGUMENTS]
+    cdef char* word_strides = <char*>&words[launch.arguments.size()]
+    cdef uint32_t stride
+    cdef size_t i
     cdef void* parameter = words
     cdef const Argument* argument
     for i in range(launch.arguments.size()):
@@ -166,12 +254,14 @@ cdef Status run_launch(
             words[i] += argument.offset + argument.per_tile * tiles + argument.per_row * first_row
         if argument.is_on_host:
             words[i] = (<const uint64_t*>words[i])[0]
+        stride = <uint32_t>strides[argument.binding]
+        memcpy(word_strides + i * sizeof(stride), &stride, sizeof(stride))
 
     cdef LaunchAttribute early
     memset(&early, 0, sizeof(early))
     early.id, early.flag = LAUNCH_PROGRAMMATIC_SERIALIZATION, 1
     cdef LaunchConfig config
-    config.blocks[:] = [<unsigned>blocks, 1, 1]
+    config.blocks[:] = [<unsigned>blocks, <unsigned>bindings[BIND_N_FIELDS], 1]
     config.threads[:] = [launch.threads, 1, 1]
     config.shared_bytes, config.stream = launch.shared_bytes, stream
     config.attributes, config.n_attributes = &early, launch.starts_early

@@ -4,11 +4,12 @@ A call is an array of `Binding` values. Its `kind` is a position in `PASSES` of 
 """
 
 cimport cython
+from libc.string cimport memcpy
 
 from ngpnet._runtime.call cimport FLAT
 from ngpnet._runtime.device cimport get_device
 from ngpnet._runtime.driver cimport Address
-from ngpnet._runtime.program cimport GpuProgram, read_bindings, tiles_in, with_room_to_align
+from ngpnet._runtime.program cimport GpuProgram, bytes_of, read_bindings, with_room_to_align
 from ngpnet._runtime.bindings cimport *
 
 from functools import cache, partial
@@ -31,7 +32,8 @@ cdef class Runner:
     """The programs of one handle, each made at the first use of its variant, which is any key.
 
     On a GPU `make_plan(limits, variant)` gives a `Plan`, and on the CPU `make_cpu_program(variant)`
-    a `Program`. `buffers` maps bindings to `Buffer`s, and has at least the results.
+    a `Program`. `buffers` maps bindings to `Buffer`s, and has at least the results and all of
+    which each field has its own.
     """
 
     def __init__(self, device, make_plan, make_cpu_program, dict buffers):
@@ -41,16 +43,19 @@ cdef class Runner:
         self.make_plan, self.make_cpu_program = make_plan, make_cpu_program
         for binding, (width, dtype, per_row, written) in buffers.items():
             self.buffers[binding] = Buffer(width, ITEM_BYTES[dtype], per_row, written, <void*>dtype)
+            size = ITEM_BYTES[dtype] * width
+            self.extents[binding] = Extent(0 if per_row else size, size if per_row else 0, 0)
             if written:
                 self.results.push_back(binding)
 
     cdef Program program(self, variant):
-        program = self.programs.get(variant)
+        cdef Program program = self.programs.get(variant)
         if program is None:
             if self.device.is_gpu:
                 program = GpuProgram(self.make_plan(self.device.limits, variant), self.device)
             else:
                 program = self.make_cpu_program(variant)
+            memcpy(program.extents, self.extents, sizeof(self.extents))
             self.programs[variant] = program
         return program
 
@@ -72,9 +77,9 @@ cdef class Runner:
             missing = [kernel for kernel in kernels if kernel not in self.device.functions]
             compile_ahead(self.device.compile, missing)
 
-    def workspace_bytes(self, variants, int64_t n):
-        """The size that serves all of `variants` for up to `n` rows."""
-        return max([0] + [self.program(variant).workspace_bytes(n) for variant in variants])
+    def workspace_bytes(self, variants, int64_t n, int64_t n_fields=1):
+        """The size that serves all of `variants` for up to `n_fields` fields of up to `n` rows."""
+        return max([0] + [self.program(each).scratch_up_to(n, n_fields) for each in variants])
 
     def forget(self):
         """Drops the programs, in place, since another thread may be in the middle of a lookup."""
@@ -86,25 +91,15 @@ cdef class Runner:
         """Enqueues a call with these bindings, unless it has no result."""
         cdef uint64_t bindings[BIND_COUNT]
         read_bindings(values, bindings)
-        self.run(call, variant, bindings, workspace, 1)
+        self.run(call, variant, bindings, workspace)
 
-    cdef int run(
-        self, Call call, variant, uint64_t* bindings, workspace, int64_t n_items
-    ) except -1:
-        """Each buffer holds `n_items` calls' worth, one after another."""
-        cdef int binding
+    cdef int run(self, Call call, variant, uint64_t* bindings, workspace) except -1:
         if not self.has_results(bindings):
             return 0
         cdef Program program = self.program(variant)
-        cdef size_t size = program.scratch_bytes(bindings[BIND_N])
+        cdef size_t size = program.scratch_bytes(bindings[BIND_N], bindings[BIND_N_FIELDS])
         cdef Address scratch = call.bytes("workspace", workspace, size, True)
-        program.launch(bindings, scratch, call.raw_stream)
-        for _ in range(n_items - 1):
-            for binding in range(BIND_COUNT):
-                if bindings[binding]:
-                    bindings[binding] += self.buffer_bytes(binding, bindings[BIND_N])
-            program.launch(bindings, scratch, call.raw_stream)
-        return 0
+        return program.launch(bindings, scratch, call.raw_stream)
 
     # ---- Buffers
 
@@ -112,14 +107,14 @@ cdef class Runner:
         """Checks a caller's array or pointer against its declaration, and binds it."""
         cdef const Buffer* to = &self.buffers[binding]
         cdef int64_t rows = <int64_t>bindings[BIND_N] if to.per_row else <int64_t>FLAT
-        bindings[binding] = call.matrix(
-            NAMES[binding], buffer, rows, to.width, <str>to.dtype, to.item_bytes, to.is_result
+        bindings[binding] = call.matrices(
+            NAMES[binding], buffer, bindings[BIND_N_FIELDS], rows, to.width, <str>to.dtype,
+            to.item_bytes, to.is_result,
         )
         return 0
 
-    cdef size_t buffer_bytes(self, int binding, int64_t n) noexcept nogil:
-        cdef const Buffer* declared = &self.buffers[binding]
-        return declared.item_bytes * declared.width * (n if declared.per_row else 1)
+    cdef size_t buffer_bytes(self, int binding, const uint64_t* bindings) noexcept nogil:
+        return bindings[BIND_N_FIELDS] * bytes_of(&self.extents[binding], bindings[BIND_N])
 
     cdef bint has_results(self, const uint64_t* bindings) noexcept nogil:
         for binding in self.results:
@@ -127,19 +122,19 @@ cdef class Runner:
                 return True
         return False
 
-    cdef Status fill_zeros(self, uint64_t* bindings, int64_t n_items, Handle stream) noexcept nogil:
+    cdef Status fill_zeros(self, uint64_t* bindings, Handle stream) noexcept nogil:
         """A call without work overwrites its results with zeros, but adds nothing to `dparams`."""
         cdef Status status = 0
         cdef int binding
         for binding in self.results:
             if bindings[binding] and not (binding == BIND_DPARAMS and bindings[BIND_ACCUMULATE]):
-                size = n_items * self.buffer_bytes(binding, bindings[BIND_N])
+                size = self.buffer_bytes(binding, bindings)
                 status = status or self.device.fill_zeros(bindings[binding], size, stream)
         return status
 
-    cdef int write_zeros(self, Call call, uint64_t* bindings, int64_t n_items) except -1:
+    cdef int write_zeros(self, Call call, uint64_t* bindings) except -1:
         with nogil:
-            status = self.fill_zeros(bindings, n_items, call.raw_stream)
+            status = self.fill_zeros(bindings, call.raw_stream)
         return self.device.check(status, "zeroing")
 
 
@@ -158,13 +153,14 @@ cdef class FieldRunner(Runner):
         )
         if self.device.is_gpu:
             self.saved_per_tile = ngpnet.plan.saved_bytes_per_tile(spec, self.device.limits)
+        self.extents[BIND_SAVED].per_tile = self.saved_per_tile
 
-    cdef size_t saved_bytes(self, int64_t n) noexcept nogil:
-        return with_room_to_align(tiles_in(n) * self.saved_per_tile)
+    cdef size_t saved_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
+        return with_room_to_align(n_fields * bytes_of(&self.extents[BIND_SAVED], n))
 
     cdef int missing_binding(self, const uint64_t* bindings) noexcept nogil:
         """The binding of an input that the call needs but lacks, or else 0."""
-        if bindings[BIND_N] == 0:
+        if bindings[BIND_N] == 0 or bindings[BIND_N_FIELDS] == 0:
             return 0
         if self.buffers[BIND_X].width and not bindings[BIND_X]:
             return BIND_X
@@ -187,20 +183,19 @@ cdef class FieldRunner(Runner):
         """The workspace of this very call."""
         if not self.has_work(kind, bindings):
             return 0
-        return self.program(variant_of(kind, bindings)).scratch_bytes(bindings[BIND_N])
+        cdef Program program = self.program(variant_of(kind, bindings))
+        return program.scratch_bytes(bindings[BIND_N], bindings[BIND_N_FIELDS])
 
-    cdef int run_pass(
-        self, Call call, int kind, uint64_t* bindings, workspace, int64_t n_items
-    ) except -1:
+    cdef int run_pass(self, Call call, int kind, uint64_t* bindings, workspace) except -1:
         if not self.has_work(kind, bindings):
-            return self.write_zeros(call, bindings, n_items)
-        return self.run(call, variant_of(kind, bindings), bindings, workspace, n_items)
+            return self.write_zeros(call, bindings)
+        return self.run(call, variant_of(kind, bindings), bindings, workspace)
 
-    def run_items(self, Call call, str name, dict values, workspace, int64_t n_items):
-        """Runs the pass of that name on each of `n_items` fields, with the first one's bindings."""
+    def run_named(self, Call call, str name, dict values, workspace):
+        """Enqueues the pass of that name, with these bindings."""
         cdef uint64_t bindings[BIND_COUNT]
         read_bindings(values, bindings)
-        self.run_pass(call, PASS_NAMES.index(name), bindings, workspace, n_items)
+        self.run_pass(call, PASS_NAMES.index(name), bindings, workspace)
 
 
 cdef int variant_of(int kind, const uint64_t* bindings) noexcept nogil:

@@ -17,27 +17,26 @@ from ngpnet.plan.program import Binding
 cdef class TensorRunner:
     """Each pass takes tensors, where None is an absent one, and then which results are wanted.
 
-    `items` is empty, or the leading axis of every tensor, where each item has its own parameters.
+    If `x` has three axes, the first is of fields, and every other tensor has that axis too.
     A pass adds to `dparams` if it is given one. `framework` is as in ngpnet/torch/tensors.py.
     """
 
     cdef FieldRunner runner
-    cdef readonly tuple items, params_shape
+    cdef readonly tuple params_shape
     cdef readonly object device, n_input_dims, n_output_dims, input_dtype, output_dtype, stream
     cdef object float32, uint8, empty, empty_like, new_dparams, is_zero_tensor, dense
     cdef object scratch, draw_seed
     cdef str params_name, ddparams_name
-    cdef int64_t n_items, level_count, saved_fixed, saved_per_row
+    cdef int64_t level_count, saved_fixed, saved_per_row
 
     def __init__(
         self, FieldRunner runner, spec, framework, int64_t level_count, str params_name,
-        tuple params_shape, tuple items,
+        tuple params_shape,
     ):
-        """`spec` is the runner's `FieldSpec`, and `params_shape` that of one item."""
+        """`spec` is the runner's `FieldSpec`, and `params_shape` that of one field."""
         self.runner, self.level_count = runner, level_count
-        self.items, self.n_items = items, items[0] if items else 1
         self.params_name, self.ddparams_name = params_name, f"dd{params_name}"
-        self.params_shape = items + params_shape
+        self.params_shape = params_shape
         self.n_input_dims, self.n_output_dims = spec.layout.n_input_dims, spec.layout.n_output_dims
         names = spec.input_dtype, spec.output_dtype, "float32", "uint8"
         self.input_dtype, self.output_dtype, self.float32, self.uint8 = map(framework.dtype, names)
@@ -47,7 +46,7 @@ cdef class TensorRunner:
         self.is_zero_tensor, self.scratch = framework.is_zero_tensor, framework.scratch
         if any([grid.stochastic for grid in spec.layout.encoding.grids]):
             self.draw_seed = framework.draw_seed
-        self.saved_fixed = runner.saved_bytes(1)
+        self.saved_fixed = runner.saved_bytes(1, 1)
         self.saved_per_row = (runner.saved_per_tile + TILE_ROWS - 1) // <size_t>TILE_ROWS
 
     cpdef saved_bytes(self, n):
@@ -59,11 +58,11 @@ cdef class TensorRunner:
     def forward(self, x, params, tuple wanted):
         """`y` and `saved`."""
         cdef uint64_t bindings[BIND_COUNT]
-        n, x, params = self.dense_inputs(x, params)
-        y, saved = self.new_output(n), None
+        rows, x, params = self.dense_inputs(x, params)
+        y, saved = self.new_output(rows), None
         if wanted[1]:
-            saved = self.empty(self.saved_bytes(n), dtype=self.uint8, device=self.device)
-        call = self.begin(bindings, n, x, params, saved)
+            saved = self.empty(self.saved_size(rows), dtype=self.uint8, device=self.device)
+        call = self.begin(bindings, rows, x, params, saved)
         self.bind(call, bindings, BIND_Y, y)
         self.run(call, bindings, FORWARD)
         return y, saved
@@ -85,25 +84,27 @@ cdef class TensorRunner:
     ):
         cdef uint64_t bindings[BIND_COUNT]
         cdef bint accumulates = dparams is not None
-        n, x, params = self.dense_inputs(x, params)
+        cdef tuple rows
+        rows, x, params = self.dense_inputs(x, params)
+        cdef tuple params_shape = rows[:-1] + self.params_shape
         if dy is not None:
-            dy = self.checked("dy", dy, self.rows(n, self.n_output_dims), self.output_dtype)
+            dy = self.checked("dy", dy, rows + (self.n_output_dims,), self.output_dtype)
         if dy_tangent is not None:
             dy_tangent = self.checked("dy", dy_tangent, tuple(dy.shape), self.output_dtype)
         if ddx is not None:
-            ddx = self.checked("ddx", ddx, self.rows(n, self.n_input_dims), self.input_dtype)
+            ddx = self.checked("ddx", ddx, rows + (self.n_input_dims,), self.input_dtype)
         if ddparams is not None:
-            ddparams = self.checked(self.ddparams_name, ddparams, self.params_shape, self.float32)
+            ddparams = self.checked(self.ddparams_name, ddparams, params_shape, self.float32)
         if saved is not None:
-            saved = self.checked("saved", saved, (self.saved_bytes(n),), self.uint8)
+            saved = self.checked("saved", saved, (self.saved_size(rows),), self.uint8)
         dx = self.empty_like(x) if wanted[0] else None
         if accumulates:
-            dparams = self.checked("dparams", dparams, self.params_shape, self.float32)
+            dparams = self.checked("dparams", dparams, params_shape, self.float32)
         elif wanted[1]:
             dparams = self.new_dparams(params)
-        ddy = self.new_output(n) if kind == DOUBLE_BACKWARD and wanted[2] else None
+        ddy = self.new_output(rows) if kind == DOUBLE_BACKWARD and wanted[2] else None
 
-        call = self.begin(bindings, n, x, params, saved)
+        call = self.begin(bindings, rows, x, params, saved)
         self.bind(call, bindings, BIND_DY, dy)
         self.bind(call, bindings, BIND_DY_TANGENT, dy_tangent)
         self.bind(call, bindings, BIND_DDX, ddx)
@@ -120,20 +121,22 @@ cdef class TensorRunner:
 
     # ---- Tensors
 
-    cdef tuple rows(self, n, width):
-        return self.items + (n, width)
+    cdef object saved_size(self, tuple rows):
+        return count_fields(rows) * self.saved_bytes(rows[-1])
 
-    cdef object new_output(self, n):
-        shape = self.rows(n, self.n_output_dims)
+    cdef object new_output(self, tuple rows):
+        shape = rows + (self.n_output_dims,)
         return self.empty(*shape, dtype=self.output_dtype, device=self.device)
 
     cdef tuple dense_inputs(self, x, params):
-        """The number of rows, and both tensors made dense."""
-        n = x.shape[len(self.items)]
+        """`(n,)` or `(n_fields, n)`, and both tensors made dense."""
+        shape = x.shape
+        cdef tuple fields = (shape[0],) if len(shape) == 3 else ()
+        cdef tuple rows = fields + (shape[len(fields)],)
         return (
-            n,
-            self.checked("x", x, self.rows(n, self.n_input_dims), self.input_dtype),
-            self.checked(self.params_name, params, self.params_shape, self.float32),
+            rows,
+            self.checked("x", x, rows + (self.n_input_dims,), self.input_dtype),
+            self.checked(self.params_name, params, fields + self.params_shape, self.float32),
         )
 
     cdef object checked(self, str name, tensor, tuple shape, dtype):
@@ -147,10 +150,11 @@ cdef class TensorRunner:
 
     # ---- Pointers
 
-    cdef Call begin(self, uint64_t* bindings, n, x, params, saved):
+    cdef Call begin(self, uint64_t* bindings, tuple rows, x, params, saved):
         cdef Call call = begin_call(self.runner.device, self.stream())
         memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
-        bindings[BIND_N], bindings[BIND_ACTIVE_LEVELS] = n, self.level_count
+        bindings[BIND_N], bindings[BIND_ACTIVE_LEVELS] = rows[-1], self.level_count
+        bindings[BIND_N_FIELDS] = count_fields(rows)
         self.bind(call, bindings, BIND_X, x)
         self.bind(call, bindings, BIND_PARAMS, params)
         if saved is not None and self.saved_fixed:
@@ -168,9 +172,13 @@ cdef class TensorRunner:
             require(Binding(missing).name.lower(), 0, True)
         cdef size_t size = self.runner.scratch_bytes(kind, bindings)
         if size == 0 or self.scratch is None:
-            return self.runner.run_pass(call, kind, bindings, None, self.n_items)
+            return self.runner.run_pass(call, kind, bindings, None)
         workspace = self.scratch.take(size, call.stream_owner)
         try:
-            return self.runner.run_pass(call, kind, bindings, workspace, self.n_items)
+            return self.runner.run_pass(call, kind, bindings, workspace)
         finally:
             self.scratch.give_back(workspace, call.stream_owner)
+
+
+cdef inline object count_fields(tuple rows):
+    return rows[0] if len(rows) == 2 else 1

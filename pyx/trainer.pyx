@@ -92,7 +92,7 @@ cdef class Stepper:
         loss.is_captured, loss.is_unordered = call.is_captured(), not is_ordered
         bindings[BIND_LOSS] = loss.address
         if bindings[BIND_N] == 0:
-            self.runner.write_zeros(call, bindings, 1)
+            self.runner.write_zeros(call, bindings)
         else:
             self.run(call, bindings, (updates, batch.terms, batch.drawn), updates)
         call.finish()
@@ -136,14 +136,14 @@ cdef class Stepper:
 
     cdef View workspace_for(self, Program program, uint64_t n):
         """Scratch of our own spares each step two calls to the pool, and each graph two nodes."""
-        cdef size_t size = program.scratch_bytes(n)
+        cdef size_t size = program.scratch_bytes(n, 1)
         cdef size_t held = 0 if self.workspace is None else self.workspace.nbytes
         if self.workspace is None or size > held:
             if self.was_captured:
                 self.captured_workspaces.append(self.workspace)
             self.workspace = None  # freed first, which waits for the steps that use it
             # Growing by quarters makes this rare, but no batch needs more than a whole chunk's.
-            size = max(size, min(held + held // 4, program.scratch_up_to(INT32_MAX)))
+            size = max(size, min(held + held // 4, program.scratch_up_to(INT32_MAX, 1)))
             self.workspace = DeviceArray(size, "uint8", self.device)
         return self.workspace
 
@@ -207,7 +207,9 @@ cdef class BatchReader:
 
     cdef int read_rows(self, int binding, str name, buffer, int64_t width) except -1:
         cdef int64_t rows = self.bindings[BIND_DATASET_ROWS]
-        self.bindings[binding] = self.call.matrix(name, buffer, rows, width, "float32", 4, False)
+        self.bindings[binding] = self.call.matrices(
+            name, buffer, 1, rows, width, "float32", 4, False
+        )
         if self.bindings[binding] and self.draws:
             self.drawn += ((binding, width),)
         return require(name, self.bindings[binding], rows != 0 and width != 0)

@@ -13,7 +13,7 @@ cdef class Updater:
     cdef Runner runner
     cdef Address state, arrays
     cdef Address rate_address
-    cdef int64_t n_params
+    cdef readonly int64_t n_params, n_fields
     cdef bint averages
     cdef double rate
     cdef bint rate_is_stale  # on the device

@@ -12,37 +12,45 @@ from ngpnet._runtime.cpu import CpuUpdate
 from ngpnet.jit.declarations import offset_of
 from ngpnet.optimizers.memory import OptimizerMemory
 from ngpnet.optimizers.plans import plan_apply_half
+from ngpnet.plan.program import Binding
+from ngpnet.variants import Buffer
 
 
 @cython.final
 cdef class Updater:
-    """Moves float32 weights of one layout by the tree of stages at `root`.
+    """Moves float32 weights of `n_fields` fields of one layout by the tree of stages at `root`.
 
     A kernel that finishes a gradient may run the update itself. Its launch then follows
     `fill_bindings`, and lies between `begin_update` and `end_update`.
     """
 
-    def __init__(self, layout, root, seed, device):
+    def __init__(self, layout, root, seed, device, n_fields=1):
         """`seed` starts the random state, which lies beside the counters."""
         self.device, self.root = get_device(device), root
-        self.memory = memory = OptimizerMemory(root, layout, seed, self.device.name)
+        self.memory = memory = OptimizerMemory(root, layout, seed, self.device.name, n_fields)
         self.state, self.arrays = memory.state.ptr, memory.arrays.ptr
         self.rate_address = self.state + offset_of("TrainingState", "learning_rate")
-        self.n_params, self.averages = layout.n_params, root.averages
+        self.n_params, self.n_fields, self.averages = layout.n_params, n_fields, root.averages
         self.rate = root.learning_rate
+        weights = Buffer(layout.n_params, per_row=False)
+        buffers = dict.fromkeys((Binding.PARAMS, Binding.DPARAMS, Binding.INFERENCE_PARAMS), weights)
+        for binding, array in ((Binding.STATE, memory.state), (Binding.OPTIMIZER, memory.arrays)):
+            buffers[binding] = Buffer(array.nbytes // n_fields, "uint8", per_row=False)
         self.runner = Runner(
             self.device,
-            lambda limits, _: plan_apply_half(layout, limits, root),
+            lambda limits, _: plan_apply_half(layout, limits, root, n_fields),
             lambda _: CpuUpdate(layout, memory.placement.root),
-            {},
+            buffers,
         )
 
     def step(self, params, dparams, View average, stream):
         """`Optimizer.step`. `average` receives the inference weights, or is None."""
         cdef Call call = begin_call(self.device, stream)
-        cdef int64_t n = self.n_params
-        cdef Address weights = call.matrix("params", params, FLAT, n, "float32", 4, True)
-        cdef Address gradient = call.matrix("dparams", dparams, FLAT, n, "float32", 4, False)
+        cdef int64_t count = self.n_fields, n = self.n_params
+        cdef Address weights = call.matrices("params", params, count, FLAT, n, "float32", 4, True)
+        cdef Address gradient = call.matrices(
+            "dparams", dparams, count, FLAT, n, "float32", 4, False
+        )
         require("params", weights, True)
         require("dparams", gradient, True)
         cdef Address inference = weights
@@ -56,8 +64,8 @@ cdef class Updater:
     cdef int update(self, Call call, Address params, Address dparams, Address inference) except -1:
         """Enqueues one. `inference` receives the average, or without one the weights.
 
-        In the first case it is aligned to 16 bytes and padded to its `capacity`, and in the second
-        it may be `params`.
+        In the first case it is aligned to 16 bytes and, for one field, padded to its `capacity`. In
+        the second it may be `params`.
         """
         cdef uint64_t bindings[BIND_COUNT]
         self.fill_bindings(bindings, params, dparams, inference)
@@ -72,7 +80,8 @@ cdef class Updater:
         memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
         bindings[BIND_STATE], bindings[BIND_OPTIMIZER] = self.state, self.arrays
         bindings[BIND_PARAMS], bindings[BIND_DPARAMS] = params, dparams
-        bindings[BIND_INFERENCE_PARAMS] = inference
+        bindings[BIND_INFERENCE_PARAMS], bindings[BIND_N_FIELDS] = inference, self.n_fields
+        bindings[BIND_LEARNING_RATE] = self.rate_address  # the first field's
 
     cdef int begin_update(self, Call call) except -1:
         if call.is_captured():

@@ -11,11 +11,12 @@
 
 namespace ngpnet {
 
-// ---- Threads. Grids and blocks have one dimension, and warp-wide functions need all 32 lanes.
+// ---- Threads. Blocks have one dimension, and so has each field's grid. Warp-wide functions need all 32 lanes.
 
 NGPNET_FN int thread_index() { return threadIdx.x; }
 NGPNET_FN int block_index() { return blockIdx.x; }
 NGPNET_FN int block_count() { return gridDim.x; }
+NGPNET_FN u32 field_index() { return blockIdx.y; }
 
 NGPNET_FN char* shared_memory() {
   extern __shared__ __align__(128) char ngpnet_shared[];

@@ -5,7 +5,6 @@ from ngpnet._runtime.runner import FieldRunner
 from ngpnet.plan.request import FieldSpec
 
 class TensorRunner:
-    items: Final[tuple[int, ...]]
     params_shape: Final[tuple[int, ...]]
     device: Final[Any]
     n_input_dims: Final[int]
@@ -21,7 +20,6 @@ class TensorRunner:
         level_count: int,
         params_name: str,
         params_shape: tuple[int, ...],
-        items: tuple[int, ...],
     ) -> None: ...
     def saved_bytes(self, n: int) -> int: ...
     def forward(self, x: Any, params: Any, wanted: tuple[bool, ...]) -> tuple[Any, ...]: ...

@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define NGPNET_API_VERSION 2
+#define NGPNET_API_VERSION 3
 
 enum {
   NGPNET_OK = 0,
@@ -39,7 +39,7 @@ typedef struct NgpnetField NgpnetField;
 typedef struct NgpnetArguments {
   size_t size; /* sizeof(NgpnetArguments) */
   int64_t n;   /* the rows that the buffers have room for */
-  /* Optional, on the device, and read in stream order. Only the first min(*row_limit, n) rows take part. */
+  /* Optional, on the device, and read in stream order: for each field, how many of its n rows take part. */
   const int32_t* row_limit;
   void* stream; /* a CUstream or cudaStream_t; null is CUDA's default stream */
 
@@ -64,6 +64,8 @@ typedef struct NgpnetArguments {
   int32_t accumulate;   /* not 0: add to dparams */
   int32_t limit_levels; /* not 0: only each grid's `active_levels` coarsest levels count */
   int64_t active_levels;
+
+  int64_t n_fields; /* from version 3 on: each buffer holds so many fields' parts, one after another; 0 is 1 */
 } NgpnetArguments;
 
 /* Each field has its own table, which is valid while the Python object lives or a `retain` is outstanding.
@@ -96,6 +98,10 @@ typedef struct NgpnetApi {
   void (*release)(NgpnetField* field);
 
   int32_t input_dtype; /* from version 2 on */
+
+  /* From version 3 on: the two sizes, for up to n_fields fields. */
+  int (*saved_bytes_of_fields)(NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes);
+  int (*workspace_bytes_of_fields)(NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes);
 } NgpnetApi;
 
 typedef struct NgpnetOptimizer NgpnetOptimizer;
@@ -109,9 +115,9 @@ typedef struct NgpnetOptimizerApi {
 
   int64_t n_params;
   int32_t device;
-  const float* inference_params; /* [n_params] on the device, from the first update on; null without an average */
+  const float* inference_params; /* like params, on the device, from the first update on; null without an average */
 
-  /* Moves params by dparams, unless that holds a NaN or an infinity. Both are [n_params]. */
+  /* Moves each field's params by its dparams, unless those hold a NaN or an infinity. Both are [n_fields, n_params]. */
   int (*step)(NgpnetOptimizer* optimizer, float* params, const float* dparams, void* stream);
   /* For the steps, and replays of captured ones, that follow on the stream. It cannot be captured itself. */
   int (*set_learning_rate)(NgpnetOptimizer* optimizer, float rate, void* stream);
@@ -119,6 +125,8 @@ typedef struct NgpnetOptimizerApi {
   const char* (*last_error)(void);
   void (*retain)(NgpnetOptimizer* optimizer);
   void (*release)(NgpnetOptimizer* optimizer);
+
+  int64_t n_fields; /* from version 3 on */
 } NgpnetOptimizerApi;
 
 /* No rows and no buffers. */

@@ -42,6 +42,8 @@ cdef extern from "ngpnet.h" nogil:
         int32_t limit_levels
         int64_t active_levels
 
+        int64_t n_fields
+
     ctypedef struct NgpnetApi:
         uint32_t version
         uint32_t size
@@ -63,6 +65,13 @@ cdef extern from "ngpnet.h" nogil:
 
         int32_t input_dtype
 
+        int (*saved_bytes_of_fields)(
+            NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes
+        ) noexcept nogil
+        int (*workspace_bytes_of_fields)(
+            NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes
+        ) noexcept nogil
+
     ctypedef struct NgpnetOptimizer
 
     ctypedef struct NgpnetOptimizerApi:
@@ -83,5 +92,7 @@ cdef extern from "ngpnet.h" nogil:
         const char* (*last_error)() noexcept nogil
         void (*retain)(NgpnetOptimizer* optimizer) noexcept nogil
         void (*release)(NgpnetOptimizer* optimizer) noexcept nogil
+
+        int64_t n_fields
 
     NgpnetArguments ngpnet_arguments()

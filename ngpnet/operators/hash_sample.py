@@ -1,4 +1,4 @@
-"""StyleNeRF's hash grid: a bare grid encoding, run once for each item with that item's table."""
+"""StyleNeRF's hash grid: a bare grid encoding, with a field for each item."""
 
 from __future__ import annotations
 
@@ -131,10 +131,11 @@ class HashSample(Operator):
         results = {"dx": dx, "dh": dh, "ddy": ddy}
         self._run("double_backward", batch, n, inputs, results, accumulate, workspace, stream)
 
-    def workspace_bytes(self, n: int, passes: Passes = None) -> int:
-        """The size of a `workspace` that serves any batch of items of up to `n` points."""
+    def workspace_bytes(self, n: int, passes: Passes = None, *, batch: int = MAX_PARAMS) -> int:
+        """The size of a `workspace` that serves up to `batch` items of up to `n` points."""
         n = integer_in("n", n, 0, MOST_POINTS)
-        return self._runner.workspace_bytes(self._variants(passes), n)
+        batch = integer_in("batch", batch, 0, MAX_PARAMS)
+        return self._runner.workspace_bytes(self._variants(passes), n, batch)
 
     def _run(
         self,
@@ -162,9 +163,10 @@ class HashSample(Operator):
                 if key in required or not is_absent:
                     found[key] = call.read(key, buffer, shapes[key[-1]], "float32")
             bindings = {_BINDINGS[key]: address for key, address in found.items()}
-            bindings |= {Binding.N: n, Binding.ACTIVE_LEVELS: MAX_LEVELS}
+            bindings |= {Binding.N: n, Binding.N_FIELDS: batch, Binding.ACTIVE_LEVELS: MAX_LEVELS}
             bindings[Binding.ACCUMULATE] = bool(accumulate)
             # No level owns the rows before offsets[0]. A pass on no points zeroes their gradient.
             if self.offsets[0] > 0 and found.get("dh") and not accumulate:
-                self._runner.run_items(call, name, {Binding.DPARAMS: found["dh"]}, None, batch)
-            self._runner.run_items(call, name, bindings, workspace, batch)
+                gradient = {Binding.DPARAMS: found["dh"], Binding.N_FIELDS: batch}
+                self._runner.run_named(call, name, gradient, None)
+            self._runner.run_named(call, name, bindings, workspace)

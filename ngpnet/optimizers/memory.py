@@ -1,7 +1,8 @@
 """An optimizer's two buffers on the device, and their contents by name."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ class Tensor:
     at: Stored
 
     @staticmethod
-    def whole(array: DeviceArray) -> "Tensor":
-        return Tensor(array, Stored(0, array.dtype_name, array.size))
+    def whole(array: DeviceArray, n_fields: int = 1) -> "Tensor":
+        return Tensor(array, Stored(0, array.dtype_name, array.size // n_fields, n_fields=n_fields))
 
     def read(self) -> Iterator[NDArray[Any]]:
         for piece in self._pieces():
@@ -42,34 +43,40 @@ class Tensor:
     def _pieces(self) -> Iterator[DeviceArray]:
         at, unit = self.at, self.buffer.dtype.itemsize
         width = np.dtype(at.dtype).itemsize // unit  # a value, in the buffer's elements
-        for row in range(at.rows):
-            values = self.buffer[at.offset // unit + row * at.pitch * width :][: at.length * width]
+        for field, row in product(range(at.n_fields), range(at.rows)):
+            first = field * (self.buffer.size // at.n_fields) + at.offset // unit
+            values = self.buffer[first + row * at.pitch * width :][: at.length * width]
             for start in range(0, at.length, PIECE_LENGTH):
                 yield values[start * width : (start + PIECE_LENGTH) * width]
 
 
 class OptimizerMemory:
-    """Callers wait for the steps so far before they read or write."""
+    """Each field has its own part of both. Callers wait for the steps before they read or write."""
 
-    def __init__(self, root: Stage, layout: Layout, seed: int, device: str) -> None:
-        self.placement = Placement(root, layout)
+    def __init__(self, root: Stage, layout: Layout, seed: int, device: str, n_fields: int) -> None:
+        self.placement, self._n_fields = Placement(root, layout, n_fields), n_fields
         block = np.array(self.placement.state, np.uint8)
         _head(block)["seed"], _head(block)["learning_rate"] = seed, root.learning_rate
-        self.state = DeviceArray.from_numpy(block, device)
-        self.arrays = DeviceArray.zeros(self.placement.arrays_bytes, "uint8", device)
+        self.state = DeviceArray.from_numpy(np.tile(block, n_fields), device)
+        self.arrays = DeviceArray.zeros(n_fields * self.placement.arrays_bytes, "uint8", device)
 
-    def counter(self, name: str) -> int:
-        return int(_head(self.state.numpy())[name][0])
+    def counter(self, name: str) -> Any:
+        """An int, or for several fields an array of them."""
+        counts = _head(self.state.numpy().reshape(self._n_fields, -1))[name][:, 0]
+        return int(counts[0]) if self._n_fields == 1 else counts.astype(np.int64)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that outlives a step."""
-        counters = {
-            f"trainer.{name}": Tensor(self.state, Stored(offset_of(_HEAD, name), "uint64", 1))
+        places = {
+            f"trainer.{name}": (self.state, Stored(offset_of(_HEAD, name), "uint64", 1))
             for name in COUNTERS
         }
-        stored = self.placement.stored
-        return counters | {name: Tensor(self.arrays, at) for name, at in stored.items()}
+        places |= {name: (self.arrays, at) for name, at in self.placement.stored.items()}
+        return {
+            name: Tensor(buffer, replace(at, n_fields=self._n_fields))
+            for name, (buffer, at) in places.items()
+        }
 
 
 def _head(block: NDArray[Any]) -> NDArray[Any]:
-    return block[: struct_type(_HEAD).itemsize].view(struct_type(_HEAD))
+    return block[..., : struct_type(_HEAD).itemsize].view(struct_type(_HEAD))

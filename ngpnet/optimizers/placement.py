@@ -44,17 +44,21 @@ class Node:
 
 @dataclass(frozen=True)
 class Stored:
-    """An array that outlives a step: `rows` runs of `length` values, `pitch` values aown."""
+    """An array that outlives a step: `rows` runs of `length` values, `pitch` values apart.
+
+    Its buffer is `n_fields` equal parts, and each has such an array.
+    """
 
     offset: int  # in bytes
     dtype: str
     length: int
     rows: int = 1
     pitch: int = 0
+    n_fields: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.rows, self.length) if self.rows > 1 else (self.length,)
+        return (*(size for size in (self.n_fields, self.rows) if size > 1), self.length)
 
 
 @dataclass(frozen=True)
@@ -75,14 +79,17 @@ class _ParamRange:
 
 
 class Placement:
-    """Raises ValueError if a Composite's slices do not fit."""
+    """That of one of `n_fields` fields. Raises ValueError if a Composite's slices do not fit."""
 
-    def __init__(self, root: Stage, layout: Layout) -> None:
+    def __init__(self, root: Stage, layout: Layout, n_fields: int = 1) -> None:
         self._layout = layout
         self.state = bytearray(struct_type("TrainingState").itemsize)  # with a blank head
         self.arrays_bytes = 0
         self.stored: dict[str, Stored] = {}
         self.root = self._place(root, "optimizer", _ParamRange(0, layout.n_params, 0))
+        # Fields' averages lie one after another, so stages may need an aligned, padded copy.
+        is_ragged = root.averages and n_fields > 1 and layout.n_params % 4
+        self.spare_offset = self._reserve(4 * capacity(layout.n_params)) if is_ragged else None
 
     @property
     def cpp_type(self) -> str:

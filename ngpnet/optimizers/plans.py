@@ -12,10 +12,11 @@ from ngpnet.plan.builder import ALIGNMENT, can_feed_optimizer, optimizer_sink
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Launch, Plan, Schedule
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
 from ngpnet.plan.source import braced, make_launch, struct
-from ngpnet.rounding import floor_power_of_two, round_up
+from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 3  # with more, Adam runs out of registers
+WAVES = 4  # of many fields' blocks, so that the last, which is not full, costs little
 TEAM_SHARED_BYTES = 128 + 2 * 16 * 68 * 4  # see `BlockTeam` in kernels/optimizer/update_blocks.cuh
 DRAWN_BYTES_LIMIT = 128 * 2**20  # of one chunk
 
@@ -49,9 +50,12 @@ def plan_gradient_half(gradient: Plan) -> Plan:
     return _followed_by(gradient, (launch,))
 
 
-def plan_apply_half(layout: Layout, limits: DeviceLimits, optimizer: Stage) -> Plan:
+def plan_apply_half(
+    layout: Layout, limits: DeviceLimits, optimizer: Stage, n_fields: int = 1
+) -> Plan:
     """`Optimizer.step`, which runs as a batch of no rows."""
-    return Plan(Schedule(_update_launches(layout, limits, optimizer, keeps_seed=True), TILE_ROWS))
+    launches = _update_launches(layout, limits, optimizer, n_fields, keeps_seed=True)
+    return Plan(Schedule(launches, TILE_ROWS))
 
 
 def with_drawn_rows(plan: Plan, widths: Mapping[Binding, int]) -> Plan:
@@ -121,12 +125,13 @@ def optimizer_arguments(layout: Layout) -> dict[str, Argument]:
 
 
 def _update_launches(
-    layout: Layout, limits: DeviceLimits, optimizer: Stage, *, keeps_seed: bool
+    layout: Layout, limits: DeviceLimits, optimizer: Stage, n_fields: int = 1, *, keeps_seed: bool
 ) -> tuple[Launch, ...]:
     """Sizes are arguments, so all models share these kernels."""
-    placement = Placement(optimizer, layout)
+    placement = Placement(optimizer, layout, n_fields)
     padded = capacity(layout.n_params)
     resident = limits.multiprocessors * BLOCKS_PER_MULTIPROCESSOR
+    most_blocks = min(resident, divide_up(WAVES * resident, n_fields))
     gradient = {
         "dparams": Argument(Binding.DPARAMS),
         "n_params": Argument(Binding.ZERO, layout.n_params),
@@ -139,19 +144,26 @@ def _update_launches(
             config,
             gradient | arguments,
             threads=THREADS,
-            blocks=Blocks(fixed=min(resident, padded // (4 * THREADS) + 1)),
+            blocks=Blocks(fixed=min(most_blocks, padded // (4 * THREADS) + 1)),
             shared_bytes=shared,
             blocks_per_multiprocessor=BLOCKS_PER_MULTIPROCESSOR,
         )
 
     def update(traversal: str) -> Launch:
         config = struct(
-            "Config", {"Root": placement.cpp_type}, threads=THREADS, traversal=traversal
+            "Config",
+            {"Root": placement.cpp_type},
+            threads=THREADS,
+            traversal=traversal,
+            has_dense_average=placement.spare_offset is not None,
         )
-        seed = {"keeps_seed": Argument(Binding.ZERO, int(keeps_seed))}
-        return launch("Update", config, optimizer_arguments(layout) | seed, 16 * THREADS)
+        arguments = optimizer_arguments(layout)
+        arguments["keeps_seed"] = Argument(Binding.ZERO, int(keeps_seed))
+        if placement.spare_offset is not None:
+            arguments["spare"] = Argument(Binding.OPTIMIZER, placement.spare_offset)
+        return launch("Update", config, arguments, 16 * THREADS)
 
-    arguments = {"state": Argument(Binding.STATE)}
+    arguments = {"state": Argument(Binding.STATE), "learning_rate": Argument(Binding.LEARNING_RATE)}
     screen = launch("ScreenGradient", struct("Config", threads=THREADS), arguments, 0)
     if not placement.blockwise:
         return screen, update("Traversal::Whole")

@@ -14,6 +14,9 @@ from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 ALIGNMENT = 256
 SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
+CROWDED_MULTIPROCESSORS = 8  # that one of many fields is planned for
+CROWDED_BLOCKS = 4  # on a multiprocessor, of a kernel whose block would otherwise have it alone
+CROWDED_ROWS = 1024  # the fewest that repay such a field's block for copying the weights
 
 Arguments = dict[str, Argument]
 
@@ -177,6 +180,7 @@ class Builder:
     limits: DeviceLimits
     job: Job
     is_small: bool
+    is_crowded: bool = False  # many fields fill the card together, so each needs few blocks
     scratch: Scratch = field(default_factory=Scratch)
     launches: list[Launch] = field(default_factory=list)
     partials: list[Partials] = field(default_factory=list)
@@ -200,6 +204,19 @@ class Builder:
     @property
     def type_bytes(self) -> int:
         return TYPE_BYTES[self.precision]
+
+    @property
+    def multiprocessors(self) -> int:
+        """How many a launch should fill with one field's blocks."""
+        return CROWDED_MULTIPROCESSORS if self.is_crowded else self.limits.multiprocessors
+
+    def side_by_side(self, shared_bytes: int) -> int:
+        """Into how many blocks to divide the threads of a multiprocessor.
+
+        A field with few rows leaves a large block mostly waiting, so several fields share one.
+        """
+        fits = CROWDED_BLOCKS * (shared_bytes + 1024) <= self.limits.shared_bytes
+        return CROWDED_BLOCKS if self.is_crowded and fits else 1
 
     @property
     def may_share_card(self) -> bool:

@@ -45,10 +45,10 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         places[i], stride = stride, stride + round_up(size, 8) * grid.n_features
 
     owners = len(pieces) * grid.n_features
-    most_shares = _shares(owners, builder.limits.multiprocessors)
+    most_shares = _shares(owners, builder.multiprocessors)
     if levels_beside:
         work = owners + BINNED_COST * levels_beside * grid.n_features
-        most_shares = min(most_shares, math.ceil(builder.limits.multiprocessors / work))
+        most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
     shares = Blocks(per_group=1, group_rows=SHARE_ROWS, most=most_shares)
     partials = builder.scratch.floats(most_shares * stride)
     for i, place in places.items():
@@ -60,10 +60,11 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
 
     capacity = round_up(max(length for _, _, length, _ in pieces), 32) + SPARE_SLOTS
     shared_bytes = capacity * _slot_bytes(scatter) + OTHER_BYTES
+    resident = builder.side_by_side(shared_bytes)
     config = scatter.config(
         {},
         {"TablePiece piece(int i)": "pieces[i]"},
-        threads=THREADS,
+        threads=THREADS // resident,
         n_pieces=len(pieces),
         levels_are_whole=len(pieces) == len(levels),
         capacity=capacity,
@@ -76,9 +77,10 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         "SumDirect",
         table("TablePiece", "pieces", (braced(*piece) for piece in pieces)) + config,
         scatter.arguments | {"partials": partials},
-        threads=THREADS,
+        threads=THREADS // resident,
         blocks=Blocks(per_group=owners, group_rows=SHARE_ROWS, most=owners * most_shares),
         shared_bytes=shared_bytes,
+        blocks_per_multiprocessor=resident,
     )
 
 

@@ -204,15 +204,17 @@ def _is_staged(builder: Builder, grid: Grid) -> bool:
 
 
 def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool) -> None:
-    n_levels, threads = len(grid.levels), STAGED_THREADS if staged else GATHER_THREADS
     pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
+    shared_bytes = round_up(_staged_bytes(builder, grid) // pieces, 16) if staged else 0
+    resident = builder.side_by_side(shared_bytes) if staged else 1
+    n_levels, threads = len(grid.levels), STAGED_THREADS // resident if staged else GATHER_THREADS
     lane_features = min(grid.n_features, LANE_FEATURES)
     lanes = max(grid.n_features // lane_features, 2)
     # A wide level has work enough for a block, and should have L2 to itself.
     levels_per_block = LEVELS_PER_BLOCK if lane_features == grid.n_features else 1
     if staged:
         owners = n_levels * pieces
-        shares = max(builder.limits.multiprocessors // owners, 1)
+        shares = max(builder.multiprocessors // owners, 1)
         blocks = Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners)
     else:
         blocks = Blocks(
@@ -237,7 +239,8 @@ def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, sta
             threads=threads,
             blocks=blocks,
             needs_cache=not staged and not builder.is_small,
-            shared_bytes=round_up(_staged_bytes(builder, grid) // pieces, 16) if staged else 0,
+            shared_bytes=shared_bytes,
+            blocks_per_multiprocessor=resident,
         )
     )
 
@@ -331,7 +334,7 @@ def _run_steps(
     spills = 4 * block_floats > limits.shared_bytes
     shared_bytes = max(128, 0 if spills else 4 * block_floats)
     resident = 1 if spills else min(MOST_RESIDENT, limits.shared_bytes // shared_bytes)
-    blocks = Blocks(per_group=1, group_rows=ROWS_PER_BLOCK, most=resident * limits.multiprocessors)
+    blocks = Blocks(per_group=1, group_rows=ROWS_PER_BLOCK, most=resident * builder.multiprocessors)
 
     arguments = BATCH | prefixed("encoder", input_arguments(builder) | gathered) | arguments
     if spills:

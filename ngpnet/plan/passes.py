@@ -10,6 +10,7 @@ from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Encoding
 from ngpnet.plan.builder import (
     BATCH,
+    CROWDED_MULTIPROCESSORS,
     OUTPUT,
     Arguments,
     Builder,
@@ -70,7 +71,22 @@ def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
         dparams=request.dparams,
         saved=request.saved,
     )
-    return _plan_job(spec, limits, job, _plan_whole_pass)
+    return _with_crowded(_plan_job(spec, limits, job, _plan_whole_pass), spec, limits, job)
+
+
+def _with_crowded(plan: Plan, spec: FieldSpec, limits: DeviceLimits, job: Job) -> Plan:
+    """Adds a schedule for small batches of so many fields that each has only part of the card."""
+    crowd = limits.multiprocessors // CROWDED_MULTIPROCESSORS
+    if crowd < 2:
+        return plan
+    builder = Builder(spec, limits, job, is_small=False, is_crowded=True)
+    _plan_whole_pass(builder)
+    small = plan.small or plan.large
+    return Plan(plan.large, small, _small_rows(limits), builder.schedule(), crowd)
+
+
+def _small_rows(limits: DeviceLimits) -> int:
+    return SMALL_TILES * TILE_ROWS * limits.multiprocessors
 
 
 def plan_gradient(
@@ -106,7 +122,7 @@ def _plan_job(
     large, small = schedule(is_small=False), schedule(is_small=True)
     if small == large:
         return Plan(large)
-    return Plan(large, small, SMALL_TILES * TILE_ROWS * limits.multiprocessors)
+    return Plan(large, small, _small_rows(limits))
 
 
 def _plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None:

@@ -2,6 +2,9 @@
 
 Nothing here depends on the batch size. The executor cuts a batch into chunks of
 `Schedule.chunk_rows` rows, and works out grids and addresses for each from the rules below.
+
+Nor does it depend on the number of fields. A launch has its blocks once for each field, along the
+grid's second axis, and each field has its own scratch and its own part of the caller's buffers.
 """
 
 from dataclasses import dataclass
@@ -49,6 +52,8 @@ class Binding(IntEnum):
     GRADIENT_WEIGHT_BITS = 31
     EIKONAL_WEIGHT_BITS = 32
     DY_TANGENT = 33  # adds `backward` of it to a `double_backward`, at no further cost
+    N_FIELDS = 34  # a program takes 0 for 1
+    LEARNING_RATE = 35  # address of the float32 that all fields' optimizers share
 
 
 @dataclass(frozen=True)
@@ -108,8 +113,17 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    """A batch of up to `small_rows` rows runs `small`, and any other `large`."""
+    """A batch of up to `small_rows` rows runs `small`, and any other `large`.
+
+    Small batches of `crowd` fields or more run `crowded`, if there is one.
+    """
 
     large: Schedule
     small: Schedule | None = None
     small_rows: int = 0
+    crowded: Schedule | None = None
+    crowd: int = 0
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [each for each in (self.small, self.large, self.crowded) if each]

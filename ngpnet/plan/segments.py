@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
-from ngpnet.plan.builder import Arguments, Builder, prefixed
+from ngpnet.plan.builder import CROWDED_ROWS, Arguments, Builder, prefixed
 from ngpnet.plan.layers import (
     Endpoints,
     layer_arguments,
@@ -210,9 +210,10 @@ def plan_segment(
     nodes = Nodes(run, boundaries, heads, partial(wants_gradient, builder))
     encoding = inline if mode.encodes else None
     threads = 32 * shape.team_warps * shape.teams
-    most = builder.limits.multiprocessors
+    most = builder.multiprocessors
     most = min(most, most_shares(builder)) if mode.wants_dparams else most
-    blocks = Blocks(per_group=1, group_rows=16 * shape.team_warps, most=most)
+    group_rows = CROWDED_ROWS if builder.is_crowded else 16 * shape.team_warps
+    blocks = Blocks(per_group=1, group_rows=group_rows, most=most)
     arguments, definitions = layer_arguments(builder), []
     for i, node in enumerate(run.inputs):
         arguments |= prefixed(f"inputs.at<{i}>()", inputs[node].arguments)

@@ -86,7 +86,8 @@ def make_launch(
     """
     name = "ngpnet_" + "".join(f"_{c.lower()}" if c.isupper() else c for c in template)[1:]
     assignments = "".join(
-        f"  bind(kernel.{member}, words.at[{i}]);\n" for i, member in enumerate(arguments)
+        f"  bind(kernel.{member}, words.at[{i}], words.strides[{i}]);\n"
+        for i, member in enumerate(arguments)
     )
     words = list(arguments.values())
     if host_array:
@@ -100,7 +101,7 @@ def make_launch(
         "using namespace ngpnet;\n"
         f"{definitions}\n"
         f"NGPNET_KERNEL({name}, {threads}, {blocks_per_multiprocessor})"
-        f"(const Words<{len(words)}> words) {{\n"
+        f"(const StridedWords<{len(words)}, {len(arguments)}> words) {{\n"
         f"  {template}<Config> kernel = {{}};\n"
         f"{assignments}{body}}}\n"
     )

@@ -88,7 +88,7 @@ def plan_gradients(
     builder: Builder, layer: Layer, inputs: Endpoints, own: Endpoint, pulls: Sequence[Pull]
 ) -> None:
     """The layer's weight gradient, from its `own` endpoint's, and then `pulls`."""
-    everything, taken = builder.limits.multiprocessors, 0
+    everything, taken = builder.multiprocessors, 0
     is_link = len(layer.sources) == 1 and [len(pull.terms) for pull in pulls] == [1]
     if builder.job.dparams and is_link and _shares_card(builder, layer, pulls[0].target):
         has_signs = "signs.data" in pulls[0].target.arguments
@@ -157,7 +157,7 @@ def _product(
     slicings = _slicings(made, n_sums)
     slicing = next((s for s in slicings if shared_bytes(s.width, summed) <= limit), slicings[-1])
     depth = max(d for d in range(0, summed + 1, PIECE) if shared_bytes(slicing.width, d) <= limit)
-    splits = max((builder.limits.multiprocessors - taken) // slicing.count, 1)
+    splits = max((builder.multiprocessors - taken) // slicing.count, 1)
     blocks = Blocks(per_group=slicing.count, most=slicing.count * splits)
     threads = _threads(builder, slicing.width, n_sums)
 

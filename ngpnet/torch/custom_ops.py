@@ -31,11 +31,11 @@ def _register(name: str, further_inputs: str, results_like: tuple[str, ...]) -> 
 
     def describe(x: Tensor, params: Tensor, *arguments: Any) -> list[Tensor]:
         *_, config, _, wanted = arguments
-        passes, n = passes_for(config, params.device, None, "raise", x.dtype), x.shape[0]
+        passes, (*fields, n, _) = passes_for(config, params.device, None, "raise", x.dtype), x.shape
         forms = {
-            "x": ((n, passes.n_input_dims), x.dtype),
-            "params": (passes.params_shape, torch.float32),
-            "y": ((n, passes.n_output_dims), passes.output_dtype),
+            "x": ((*fields, n, passes.n_input_dims), x.dtype),
+            "params": ((*fields, *passes.params_shape), torch.float32),
+            "y": ((*fields, n, passes.n_output_dims), passes.output_dtype),
             "saved": ((passes.saved_bytes(n),), torch.uint8),
         }
         chosen = (forms[like] for like in compress(results_like, wanted))

@@ -11,13 +11,13 @@ and an absent cotangent or tangent are None, and stay None down to the choice of
 """
 
 import warnings
-from collections.abc import Callable
 from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ngpnet.torch.batching import as_fields, as_rows
 from ngpnet.torch.custom_ops import call_op
 from ngpnet.torch.internals import (
     add_tangents,
@@ -73,16 +73,21 @@ def float32_params(params: Tensor) -> Tensor:
 class _PassFunction(torch.autograd.Function):
     """A subclass names its pass, and gives its derivatives."""
 
+    like_params: tuple[int, ...] = (1,)  # the places of the inputs that have no rows
+
     @classmethod
     def vmap(cls, info: Any, dims: Any, *inputs: Any) -> Any:
+        """Items are further rows, unless each has its own parameters or its own sum over rows."""
         passes, wanted = inputs[-2:]
+        if cls is Forward:
+            wanted = True, False  # no item could find its part of `saved`
 
         def call(*tensors: Tensor | None) -> Any:
             return apply(cls, *tensors, passes, wanted)
 
-        # `wanted[1]` is a sum over rows, and a tensor with an axis of items is not plain rows.
-        one_by_one = wanted[1] or bool(passes.items)
-        return map_over_batch(call, info.batch_size, inputs[:-2], dims[:-2], one_by_one)
+        if wanted[1] or any(dims[place] is not None for place in cls.like_params):
+            return as_fields(call, info.batch_size, inputs[:-2], dims[:-2]), 0
+        return as_rows(call, info.batch_size, inputs[:-2], dims[:-2], cls.like_params), 0
 
 
 @with_short_calls
@@ -173,6 +178,8 @@ class Backward(_PassFunction):
 
 @with_short_calls
 class DoubleBackward(_PassFunction):
+    like_params = 1, 4
+
     @staticmethod
     def forward(
         x: Tensor,
@@ -256,46 +263,3 @@ def _gradient_change(
     if any(wanted) and dy_change is not None:
         straight = apply(Backward, x, params, dy_change, None, passes, wanted)
     return tuple(map(add_tangents, curved, straight))
-
-
-def map_over_batch(
-    call: Callable[..., Tensors], size: int, tensors: tuple[Any, ...], dims: Any, one_by_one: bool
-) -> tuple[Tensors, tuple[int | None, ...]]:
-    """A `vmap` rule: the results of `call` on each of `size` items, and their batch axes.
-
-    A tensor with two axes of its own has a row for each sample; one with a single axis belongs to
-    the parameters. Items become further rows of one call, unless each has parameters of its own
-    or the caller wants them `one_by_one`.
-    """
-    pairs = [
-        (tensor, False) if dim is None else (tensor.movedim(dim, 0), True)
-        for tensor, dim in zip(tensors, dims, strict=True)
-    ]
-    if one_by_one or any(is_batched and tensor.dim() == 2 for tensor, is_batched in pairs):
-        items = [
-            call(*(_item(tensor, i) if is_batched else tensor for tensor, is_batched in pairs))
-            for i in range(max(size, 1))
-        ]
-        columns = zip(*items, strict=True)
-        results = tuple(None if each[0] is None else torch.stack(each)[:size] for each in columns)
-    else:
-        x, _ = pairs[0]
-        folded = call(*(_as_rows(tensor, size) for tensor, _ in pairs))
-        shape = (size, x.shape[-2])
-        results = tuple(None if y is None else y.reshape(*shape, y.shape[1]) for y in folded)
-    return results, tuple(None if result is None else 0 for result in results)
-
-
-def _item(batch: Tensor, index: int) -> Tensor:
-    """An empty batch gives an item of zeros, from which the results take their shapes."""
-    return batch[index] if len(batch) else batch.sum(0)
-
-
-def _as_rows(tensor: Tensor | None, size: int) -> Tensor | None:
-    """By `reshape`, as the vmap of `is_grads_batched` has no rule for `flatten` or its inverse."""
-    if tensor is None or tensor.dtype is torch.uint8:  # `saved` is of one item's rows
-        return None
-    if tensor.dim() == 1:
-        return tensor
-    n, width = tensor.shape[-2:]
-    return tensor.expand(size, n, width).reshape(size * n, width)

@@ -13,7 +13,8 @@ from ngpnet.operators.feconv import FILTER_SHAPES
 from ngpnet.operators.handle import integers
 from ngpnet.plan.feconv import CHANNELS, STENCIL_POINTS
 from ngpnet.plan.request import Pass
-from ngpnet.torch.derivatives import evaluate, map_over_batch
+from ngpnet.torch.batching import with_batch_axis
+from ngpnet.torch.derivatives import evaluate
 from ngpnet.torch.internals import (
     apply,
     is_recorded,
@@ -57,13 +58,13 @@ def hash_sample(
     grid = _hash_sample_for(x.shape[2], h.shape[2], rows, *growth, mode, device=str(device))
     if h.shape[1] != rows[-1]:
         raise ValueError(f"h has {h.shape[1]} rows an item, but offsets ends at {rows[-1]}")
-    return evaluate(x if calc_grad else x.detach(), h, _passes_of(grid, len(x), device))
+    return evaluate(x if calc_grad else x.detach(), h, _passes_of(grid, device))
 
 
 @lru_cache(maxsize=256)
-def _passes_of(grid: HashSample, batch: int, device: torch.device) -> TensorPasses:
+def _passes_of(grid: HashSample, device: torch.device) -> TensorPasses:
     table = grid.offsets[-1], grid.n_features
-    return TensorPasses(grid, device, "h", table, (batch,), has_gaps=grid.offsets[0] > 0)
+    return TensorPasses(grid, device, "h", table, has_gaps=grid.offsets[0] > 0)
 
 
 def feconv(U: Tensor, H8types: Tensor, nodIdx: Tensor, filters: Tensor) -> Tensor:
@@ -127,11 +128,11 @@ class _Stencil(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Any, *inputs: Any) -> Any:
-        def call(*tensors: Tensor) -> Tensors:
-            return (apply(_Stencil, *tensors, *inputs[4:]),)
-
-        (result,), (dim,) = map_over_batch(call, info.batch_size, inputs[:4], dims[:4], True)
-        return result, dim
+        """One item at a time, as each may have its own tables."""
+        pairs = zip(inputs[:4], dims[:4], strict=True)
+        batches = [with_batch_axis(tensor, dim, info.batch_size) for tensor, dim in pairs]
+        results = [apply(_Stencil, *item, *inputs[4:]) for item in zip(*batches, strict=True)]
+        return torch.stack(results) if results else batches[0].clone(), 0
 
 
 def _filter_shape(filters: object) -> tuple[int, ...]:

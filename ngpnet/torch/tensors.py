@@ -26,7 +26,7 @@ Wanted = tuple[bool, ...]  # which of a pass's results to compute
 
 
 class TensorPasses(TensorRunner):
-    """Runs one field on one device. It also carries the settings of a call into its backward.
+    """Runs fields of one kind on one device, and carries the settings of a call into its backward.
 
     `field` is a `Field` or a `HashSample`. `has_gaps` says that no pass writes all of `dparams`.
     """
@@ -39,7 +39,6 @@ class TensorPasses(TensorRunner):
         device: torch.device,
         params_name: str,
         params_shape: Shape,
-        items: Shape = (),
         *,
         active_levels: int | None = None,
         has_gaps: bool = False,
@@ -57,9 +56,7 @@ class TensorPasses(TensorRunner):
             draw_seed=_draw_seed,
         )
         levels = level_count(active_levels)
-        super().__init__(
-            field._runner, field.spec, framework, levels, params_name, params_shape, items
-        )
+        super().__init__(field._runner, field.spec, framework, levels, params_name, params_shape)
         self.recent_nodes: dict[Any, int | None] = {}  # see sums.py
 
     def expect_backward(self, dx: bool, dparams: bool) -> float:

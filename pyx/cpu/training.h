@@ -48,6 +48,7 @@ inline bool all_finite(const float* values, i64 n) {
 inline void update(const uint64_t* bindings, ParameterCounts sizes, const OptimizerStage* stages) noexcept {
   const auto floats = [&](Binding binding) { return reinterpret_cast<float*>(bindings[binding]); };
   TrainingState& state = training_state(bindings);
+  state.learning_rate = *floats(BIND_LEARNING_RATE);
   state.skips_step = !all_finite(floats(BIND_DPARAMS), sizes.n_params);
   if (!state.skips_step) {
     const OptimizerBuffers buffers = {&state,

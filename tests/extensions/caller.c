@@ -25,6 +25,7 @@ int set(NgpnetArguments* arguments, const char* name, intptr_t value) {
   SET(y, void*) SET(dx, void*) SET(dparams, void*) SET(ddy, void*)
   SET(saved, void*) SET(saved_bytes, size_t) SET(workspace, void*) SET(workspace_bytes, size_t)
   SET(seed, uint64_t) SET(accumulate, int32_t) SET(limit_levels, int32_t) SET(active_levels, int64_t)
+  SET(n_fields, int64_t)
   return 0;
 }
 
@@ -33,6 +34,12 @@ int backward(const NgpnetApi* api, NgpnetArguments* call) { return api->backward
 int double_backward(const NgpnetApi* api, NgpnetArguments* call) { return api->double_backward(api->field, call); }
 int saved_bytes(const NgpnetApi* api, int64_t n, size_t* bytes) { return api->saved_bytes(api->field, n, bytes); }
 int workspace_bytes(const NgpnetApi* api, int64_t n, size_t* size) { return api->workspace_bytes(api->field, n, size); }
+int saved_bytes_of_fields(const NgpnetApi* api, int64_t n, int64_t n_fields, size_t* size) {
+  return api->saved_bytes_of_fields(api->field, n, n_fields, size);
+}
+int workspace_bytes_of_fields(const NgpnetApi* api, int64_t n, int64_t n_fields, size_t* size) {
+  return api->workspace_bytes_of_fields(api->field, n, n_fields, size);
+}
 const char* last_error(const NgpnetApi* api) { return api->last_error(); }
 void retain(const NgpnetApi* api) { api->retain(api->field); }
 void release(const NgpnetApi* api) { api->release(api->field); }
@@ -60,10 +67,11 @@ int forward_on_another_thread(const NgpnetApi* api, NgpnetArguments* call) {
 
 /* Takes `n_steps` on consecutive gradients, and halves the rate before each. */
 int train(const NgpnetOptimizerApi* api, float* params, const float* gradients, int n_steps, float rate, void* stream) {
+  const int64_t size = api->n_fields * api->n_params;
   int step, code = NGPNET_OK;
   for (step = 0; step < n_steps && !code; ++step) {
     code = api->set_learning_rate(api->optimizer, rate /= 2, stream);
-    if (!code) code = api->step(api->optimizer, params, gradients ? gradients + step * api->n_params : NULL, stream);
+    if (!code) code = api->step(api->optimizer, params, gradients ? gradients + step * size : NULL, stream);
   }
   return code;
 }

@@ -78,9 +78,9 @@ class Table:
         finally:
             caller().free_arguments(arguments)
 
-    def size(self, function, n):
+    def size(self, function, *counts):
         size = ctypes.c_size_t()
-        self.checked(function, ctypes.c_int64(n), ctypes.byref(size))
+        self.checked(function, *map(ctypes.c_int64, counts), ctypes.byref(size))
         return size.value
 
     def checked(self, function, *arguments):

@@ -81,6 +81,38 @@ def test_a_loaded_one_continues_bit_for_bit(device, tree, tmp_path):
     assert_same_state(optimizer, params.numpy(), trainer)
 
 
+@pytest.mark.parametrize("tree", TREES)
+def test_many_fields_have_the_bits_of_their_own_optimizers(device, backend, tree, tmp_path):
+    if backend == "emulator" and tree != "instant_ngp" and "Shampoo" not in str(TREES[tree]):
+        pytest.skip("the other trees have no kernel of another kind")
+    field, config, count = ragged_model(device).field, TREES[tree], 3
+    start = np.stack([field.initial_params(seed) for seed in range(count)])
+    gradients = sparse_gradients(4 * count, field.n_params).reshape(4, count, -1)
+    gradients[1, 1, -1] = np.nan
+    many, params = (
+        Optimizer(field, config, count),
+        GuardedBuffer(device, start.shape, "float32", start),
+    )
+    for index, dparams in enumerate(on_device(device, *gradients)):
+        many.learning_rate /= 2
+        many.step(params.ptr, dparams)
+        if index == 2:
+            many.save(tmp_path / "state")
+            many = Optimizer(field, config, n_fields=count)
+            many.load(tmp_path / "state")
+    assert (many.steps.tolist(), many.skipped_steps.tolist()) == ([4, 3, 4], [0, 1, 0])
+    for i, own in enumerate(on_device(device, *start)):
+        one = Optimizer(field, config)
+        for dparams in on_device(device, *gradients[:, i]):
+            one.learning_rate /= 2
+            one.step(own, dparams)
+        assert params.read("params")[i].tobytes() == own.numpy().tobytes()
+        if one.inference_params is not None:
+            assert (many.inference_params.numpy()[i] == one.inference_params.numpy()).all()
+    with pytest.raises(ValueError, match="cannot load"):
+        one.load(tmp_path / "state")
+
+
 @pytest.mark.backends("cuda")
 def test_a_captured_step_counts_on_and_follows_the_rate(device):
     trainer, graph = small_trainer(device), Graph(device)
@@ -150,6 +182,14 @@ def test_a_retained_table_outlives_its_optimizer(field):
     caller().hold_optimizer(ctypes.c_void_p(address), False)
 
 
+def test_c_steps_many_fields(field):
+    optimizer = Optimizer(field, {"otype": "SGD", "l2_reg": 0}, n_fields=2)
+    params, dparams = np.ones((2, 2, field.n_params), np.float32)
+    dparams[1] = 2
+    assert train_from_c(optimizer.c_api, params.ctypes.data, dparams.ctypes.data, 1, 0.5) == 0
+    assert (params.T == [0.75, 0.5]).all()
+
+
 def test_bad_calls_from_c_are_refused(field):
     optimizer, values = Optimizer(field), np.ones((2, field.n_params + 1), np.float32)
     first, second = (row.ctypes.data for row in values)
@@ -177,6 +217,8 @@ def test_bad_arguments_are_refused(field):
             optimizer.step(params, good)
     with pytest.raises(ValueError, match="learning_rate"):
         optimizer.learning_rate = -1
+    with pytest.raises(ValueError, match="n_fields is 0"):
+        Optimizer(field, n_fields=0)
     with pytest.raises(TypeError, match="not Model"):
         Optimizer(ngpnet.Model(**FIELD, device="cpu"))
     with pytest.raises(ValueError, match="no parameters"):

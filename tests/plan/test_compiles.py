@@ -59,7 +59,7 @@ def kernels_of(case, name, limits):
         plan = ngpnet.plan.plan_objective_gradient(spec, limits, "L2", Terms.ALL)
     else:
         plan = ngpnet.plan.plan_pass(spec, limits, PASSES[name])
-    schedules = filter(None, (plan.small, plan.large))
+    schedules = plan.schedules
     return [launch.kernel for schedule in schedules for launch in schedule.launches]
 
 

@@ -43,7 +43,7 @@ def test_scratch_and_shared_memory_are_bounded(name, card, precision):
     for request in PASSES:
         plan = plan_pass(spec, CARDS[card], request)
         assert GpuProgram(plan, "cpu").workspace_bytes(2**32) < 2**30
-        for schedule in filter(None, (plan.small, plan.large)):
+        for schedule in plan.schedules:
             for launch in schedule.launches:
                 assert launch.kernel.shared_bytes <= CARDS[card].shared_bytes
                 assert launch.kernel.threads in range(32, 1025, 32)

@@ -80,7 +80,7 @@ def test_every_config_has_plans_that_fit_each_card(case, output_dtype, param_dty
                 plans.append(plan_objective_gradient(training, card, "L2", Terms.ALL))
         for plan in plans:
             assert GpuProgram(plan, "cpu").workspace_bytes(2**32) < 2**30
-            for schedule in filter(None, (plan.small, plan.large)):
+            for schedule in plan.schedules:
                 for launch in schedule.launches:
                     assert launch.kernel.shared_bytes <= card.shared_bytes
                     assert launch.kernel.threads in range(32, 1025, 32)

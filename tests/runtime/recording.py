@@ -37,6 +37,8 @@ class Launched:
     stream: int
     starts_early: bool
     words: list
+    n_fields: int
+    strides: list
 
 
 class Recorder:
@@ -91,5 +93,8 @@ class Recorder:
         start = ctypes.c_uint64.from_address(arguments).value
         words = list((ctypes.c_uint64 * self.n_words).from_address(start))
         sizes = config.blocks[0], config.threads[0], config.shared_bytes
-        self.launches.append(Launched(*sizes, config.stream, early, words))
+        strides = list((ctypes.c_uint32 * self.n_words).from_address(start + 8 * self.n_words))
+        self.launches.append(
+            Launched(*sizes, config.stream, early, words, config.blocks[1], strides)
+        )
         return 0

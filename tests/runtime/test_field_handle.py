@@ -112,13 +112,16 @@ def test_calls_without_work_give_zeros(device, accumulate):
 class TestWithAPlanThatEchoesItsBindings:
     ECHOED = (Binding.ACTIVE_LEVELS, Binding.SEED, Binding.SAVED, Binding.SCRATCH, Binding.Y)
     X, PARAMS, A, B, C = (i << 20 for i in range(1, 6))
+    chunk_rows, tile_bytes = 128, 100
 
     @pytest.fixture
     def field(self, recorder, monkeypatch):
         def plan_pass(_spec, _limits, request):
             kernel = Kernel(request.name, repr(request), 32)
             launch = Launch(kernel, Blocks(1), tuple(map(Argument, self.ECHOED)))
-            return Plan(Schedule((launch,), 128, scratch_per_tile=100 * len(request.name)))
+            return Plan(
+                Schedule((launch,), self.chunk_rows, 0, self.tile_bytes * len(request.name))
+            )
 
         monkeypatch.setattr(ngpnet.plan, "plan_pass", plan_pass)
         monkeypatch.setattr(ngpnet.plan, "saved_bytes_per_tile", lambda _spec, _limits: 1000)
@@ -133,6 +136,24 @@ class TestWithAPlanThatEchoesItsBindings:
             (0, [1, 9, self.B + 256, self.C + 256, self.A]),
             (field.stream.handle, [2**31 - 1, 0, 0, self.C, self.A]),
         ]
+
+    def test_fields_share_a_launch_and_its_kernel(self, field, recorder):
+        field.forward(65, self.X, self.PARAMS, self.A)
+        field.forward(65, self.X, self.PARAMS, self.A, n_fields=3, saved=self.B)
+        field.forward(65, self.X, self.PARAMS, self.A, n_fields=4, row_limit=self.C)
+        assert len(recorder.compiled) == 2
+        assert [(each.n_fields, each.strides) for each in recorder.launches[1:]] == [
+            (3, [0, 0, 2000, 1536, 65 * 16]),
+            (4, [0, 0, 0, 1536, 65 * 16]),
+        ]
+
+    @pytest.mark.parametrize(("n", "count", "groups"), [(1, 65537, [65535, 2]), (2**28, 2, [1, 1])])
+    def test_fields_that_one_launch_cannot_hold(self, field, recorder, n, count, groups):
+        self.chunk_rows, self.tile_bytes = 2**28, 1
+        field.forward(n, 1 << 40, 2 << 40, 3 << 40, n_fields=count, workspace=4 << 40)
+        first, second = recorder.launches
+        assert [first.n_fields, second.n_fields] == groups
+        assert second.words[3:] == [4 << 40, (3 << 40) + groups[0] * n * 16]
 
     def test_only_what_is_asked_is_compiled(self, field, recorder):
         field.forward(N, self.X, self.PARAMS, None)

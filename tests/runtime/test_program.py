@@ -97,6 +97,19 @@ def test_regimes_and_their_workspace(recorder):
     assert sizes == [5000, 5000, 5100, 10100, 10100]
 
 
+def test_a_crowd_has_its_own_schedule_and_a_workspace_serves_smaller_calls(recorder):
+    small, large, crowded = (
+        Schedule((launch(Argument(Binding.ZERO, i)),), 128, scratch_fixed=size)
+        for i, size in enumerate((5120, 256, 512))
+    )
+    program = GpuProgram(Plan(large, small, 100, crowded, crowd=4), recorder.device)
+    for n, n_fields in [(100, 3), (101, 4), (100, 4)]:
+        program.run({Binding.N: n, Binding.N_FIELDS: n_fields})
+    assert [(*each.words, each.n_fields) for each in recorder.launches] == [(0, 3), (1, 4), (2, 4)]
+    sizes = [program.workspace_bytes(101, count) - 255 for count in (1, 4, 100, 2**28)]
+    assert sizes == [5120, 3 * 5120, 100 * 512, 65535 * 512]
+
+
 @pytest.mark.parametrize(("workspace", "scratch"), [(4096, 4096), (4097, 4352), (4351, 4352)])
 def test_workspace_is_aligned_and_replaces_the_pool(recorder, workspace, scratch):
     launches = [launch(Argument(Binding.SCRATCH))]

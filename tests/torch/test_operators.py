@@ -73,6 +73,8 @@ def test_hash_sample_in_forward_mode_and_under_vmap(device):
     assert_all_close([slope], REFERENCE.double_backward(*(BUFFERS[name] for name in NAMES))[2:])
     mapped = torch.func.vmap(sample, (0, None))(torch.stack([x, x.flip(1)]), h)
     assert torch.equal(mapped, torch.stack([y, y.flip(1)]))
+    mapped = torch.func.vmap(sample, (None, 0))(x, torch.stack([h, 2 * h]))
+    assert torch.equal(mapped, torch.stack([y, 2 * y]))
 
 
 @pytest.mark.parametrize("made_inside", [False, True])

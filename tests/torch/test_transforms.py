@@ -67,21 +67,52 @@ def test_vmap_over_inputs_is_one_call(subject, device, monkeypatch):
     assert_close((y, nested), (f(x, params),) * 2)
 
 
-def test_vmap_over_an_ensemble_and_ordinary_backward_through_it(subject):
+def test_vmap_over_an_ensemble_and_ordinary_backward_through_it(subject, monkeypatch):
     f, x, params = subject
+    calls = record_passes(monkeypatch)
     ensemble = torch.stack([params, params / 2], dim=1).requires_grad_()
     y = func.vmap(f, in_dims=(None, 1))(x, ensemble)
     y.sum().backward()
+    assert len(calls) == 2
     for i, member in enumerate(ensemble.T):
         assert_close(y[i], expected("forward", x, member))
         assert_close(ensemble.grad[:, i], expected("backward", x, member, ONES)[1])
 
 
-def test_per_sample_gradients(subject):
+def test_per_sample_gradients(subject, monkeypatch):
     f, x, params = subject
+    calls = record_passes(monkeypatch)
     gradients = func.vmap(func.grad(lambda p, row: f(row, p).sum()), (None, 0))(params, x)
+    assert len(calls) == 2
     for row, gradient in zip(x, gradients, strict=True):
         assert_close(gradient, expected("backward", row[None], params, ONES[:1])[1])
+
+
+@pytest.mark.parametrize("inner", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.parametrize("outer", [(0, None), (None, 0)])
+def test_nested_vmaps_of_an_eikonal_gradient(subject, device, inner, outer, monkeypatch):
+    f, x, params = subject
+
+    def eikonal(x, params):
+        return func.grad(lambda x: f(x, params).sum())(x).square().sum()
+
+    def batched(tensor, dim, size):
+        return tensor if dim is None else torch.stack([tensor * 0.9**i for i in range(size)])
+
+    def looped(function, dims, size):
+        def mapped(*tensors):
+            pairs = list(zip(tensors, dims, strict=True))
+            items = ([t if dim is None else t[i] for t, dim in pairs] for i in range(size))
+            return torch.stack([function(*item) for item in items])
+
+        return mapped
+
+    z = [batched(batched(t, i, 2), o, 3) for t, i, o in zip((x, params), inner, outer, strict=True)]
+    gradient = func.grad(eikonal, argnums=1)
+    wanted = looped(looped(gradient, inner, 2), outer, 3)(*z)
+    calls = record_passes(monkeypatch)
+    assert_close(func.vmap(func.vmap(gradient, inner), outer)(*z), wanted)
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize("jacobian", [func.jacrev, func.jacfwd])
@@ -144,4 +175,5 @@ def test_linearize_records_the_passes(subject):
 def test_vmap_over_no_items(subject):
     f, x, params = subject
     assert func.vmap(f, (0, None))(x[:0], params).shape == (0, 2)
+    assert func.vmap(f, (None, 0))(x, params[None][:0]).shape == (0, 5, 2)
     assert func.jacrev(f, argnums=1)(x[:0], params).shape == (0, 2, len(params))

@@ -9,9 +9,10 @@ namespace ngpnet {
 NGPNET_FN u64 whole_groups(u64 n_params, u64 addresses) { return addresses % sizeof(Quad) == 0 ? n_params / 4 : 0; }
 
 // Marks the step as skipped if any gradient is not finite. That must be known before the first
-// weight changes, so it is a kernel of its own.
+// weight changes, so it is a kernel of its own. It also hands each field the rate that all share.
 template <class Config> struct ScreenGradient {
   TrainingState* state;
+  const float* learning_rate;
   const float* dparams;  // [n_params]
   u64 n_params;
 
@@ -21,6 +22,7 @@ template <class Config> struct ScreenGradient {
     const u64 groups = whole_groups(n_params, u64(dparams));
     const u64 own = u64(block_index()) * Config::threads + thread_index();
     const u64 stride = u64(block_count()) * Config::threads;
+    if (own == 0 && learning_rate != &state->learning_rate) state->learning_rate = *learning_rate;
     bool finite = true;
     for (u64 i = 4 * groups + own; i < n_params; i += stride) finite &= is_finite(dparams[i]);
     for (u64 group = own; group < groups; group += loads_in_flight * stride) {
@@ -46,10 +48,12 @@ template <class Config> struct Update {
   const float* dparams;        // [n_params]
   u64 n_params;
   bool keeps_seed;  // for a step whose gradient was a call of its own
+  float* spare;     // [capacity], with `Config::has_dense_average`: then `inference` is like `params`
 
   NGPNET_FN void run() const {
     const Quad* const quads = reinterpret_cast<const Quad*>(dparams);
-    const u64 groups = whole_groups(n_params, u64(dparams) | u64(optimizer.params));
+    const u64 average = Config::has_dense_average ? u64(optimizer.inference) : 0;
+    const u64 groups = whole_groups(n_params, u64(dparams) | u64(optimizer.params) | average);
     const u64 stride = u64(block_count()) * Config::threads;
     const auto load = [&](u64 group) {
       return Config::traversal != Traversal::Up && group < groups ? load_streaming(quads + group) : Quad{};
@@ -72,7 +76,8 @@ template <class Config> struct Update {
   }
 
  private:
-  // A group that is ragged or misaligned. The stages find its weights in shared memory instead.
+  // A group that is ragged or misaligned. The stages find its weights in shared memory instead, and a dense average
+  // in `spare`.
   NGPNET_FN void update_copy(u64 first) const {
     float* const weights = reinterpret_cast<float*>(shared_memory()) + 4 * thread_index();
     Quad gradients;
@@ -80,14 +85,17 @@ template <class Config> struct Update {
     for (int i = 0; i < 4; ++i) {
       weights[i] = first + i < n_params ? optimizer.params[first + i] : 0.f;
       gradients[i] = first + i < n_params ? dparams[first + i] : 0.f;
+      if (Config::has_dense_average && first + i < n_params) spare[first + i] = optimizer.inference[first + i];
     }
     OptimizerBuffers shifted = optimizer;
     shifted.params = reinterpret_cast<float*>(u64(weights) - sizeof(float) * first);
+    if (Config::has_dense_average) shifted.inference = spare;
     const typename Config::Root root(shifted);
     root.template update<Config::traversal>(first, gradients);
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) {
       if (first + i < n_params) optimizer.params[first + i] = weights[i];
+      if (Config::has_dense_average && first + i < n_params) optimizer.inference[first + i] = spare[first + i];
     }
   }
 };

@@ -14,7 +14,7 @@ constexpr int warp_lanes = 32, most_warps = 32, most_threads = most_warps * warp
 using Entry = void (*)(void** arguments);
 
 // Returns the reason if the kernel failed, else null.
-const char* run_grid(Entry entry, void** arguments, int blocks, int threads, size_t shared_bytes);
+const char* run_grid(Entry entry, void** arguments, int blocks, int fields, int threads, size_t shared_bytes);
 bool is_inside_kernel();
 inline int warp_index() { return position.thread / warp_lanes; }
 

@@ -191,8 +191,12 @@ void run_block(int threads) {
 
 [[noreturn]] void run_blocks() {
   // Neither ascending nor descending: the odd blocks from the first, then the even ones from the last.
-  for (position.block = 1; position.block < position.blocks; position.block += 2) run_block(block_threads);
-  for (position.block = (position.blocks - 1) & ~1; position.block >= 0; position.block -= 2) run_block(block_threads);
+  // Fields take turns, so that one which used another's scratch would spoil it.
+  const auto run_each_field = [] {
+    for (position.field = position.fields - 1; position.field >= 0; --position.field) run_block(block_threads);
+  };
+  for (position.block = 1; position.block < position.blocks; position.block += 2) run_each_field();
+  for (position.block = (position.blocks - 1) & ~1; position.block >= 0; position.block -= 2) run_each_field();
   block_loop.switch_to(caller);
   __builtin_unreachable();
 }
@@ -213,12 +217,12 @@ void fail(const char* format, ...) {
   __builtin_unreachable();
 }
 
-const char* run_grid(Entry entry, void** arguments, int blocks, int threads, size_t shared_bytes) {
+const char* run_grid(Entry entry, void** arguments, int blocks, int fields, int threads, size_t shared_bytes) {
   alignas(16) static char launch_stack[stack_bytes];
   GuardedMemory shared(shared_bytes, 128);
   const FaultTrap trap;
   shared_memory = &shared;
-  position = {0, 0, blocks, shared.data()};
+  position = {0, 0, blocks, 0, fields, shared.data()};
   kernel_entry = entry;
   kernel_arguments = arguments;
   block_threads = threads;

@@ -14,7 +14,7 @@ struct Site {
 
 // The running thread.
 struct Position {
-  int thread, block, blocks;
+  int thread, block, blocks, field, fields;
   char* shared;
 };
 extern Position position;

@@ -19,6 +19,7 @@ namespace ngpnet {
 NGPNET_FN int thread_index() { return emulator::position.thread; }
 NGPNET_FN int block_index() { return emulator::position.block; }
 NGPNET_FN int block_count() { return emulator::position.blocks; }
+NGPNET_FN u32 field_index() { return emulator::position.field; }
 NGPNET_FN char* shared_memory() { return emulator::position.shared; }
 
 // The emulator's own checks of bounds stand in for this one.
