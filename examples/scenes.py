@@ -35,6 +35,12 @@ class Scene(NamedTuple):
     held_out: View
     side: float  # of the cube around (0.5, 0.5, 0.5) that holds everything
 
+    @property
+    def views(self) -> list[View]:
+        """All of them, with the one that is held out in the middle, where it came from."""
+        middle = (len(self.training) + 1) // 2
+        return [*self.training[:middle], self.held_out, *self.training[middle:]]
+
 
 def read_scene(path: Path, max_side: int) -> Scene:
     """`path` is a transforms.json, or a directory with that or with transforms_train.json.

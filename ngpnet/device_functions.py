@@ -85,14 +85,15 @@ class DeviceFunctions:
             "template <int Warps, int Offset = 0, bool HasDdparams = false>\n"
             f"using {name} = ngpnet::DeviceField<{space}::Config, Warps, Offset, HasDdparams>;\n"
         )
+        library = _guarded(
+            "NGPNET_DEVICE_LIBRARY", _library(), "headers from two versions of ngpnet"
+        )
+        field = _guarded(f"NGPNET_FIELD_{name}", field, f"two different fields are named {name}")
         return (
             f"// Made by ngpnet. Defines {name}<Warps>: see `class DeviceField` for its contract.\n"
-            "// Compile with --std=c++17; NVRTC also needs -default-device, which CuPy passes.\n"
             "#if __cplusplus < 201703L\n"
             '#error "ngpnet needs C++17: compile with --std=c++17"\n'
-            "#endif\n"
-            + _guarded("NGPNET_DEVICE_LIBRARY", _library(), "headers from two versions of ngpnet")
-            + _guarded(f"NGPNET_FIELD_{name}", field, f"two different fields are named {name}")
+            "#endif\n" + _as_system_header(library + field)
         )
 
     def _config(self) -> str:
@@ -162,6 +163,15 @@ def _library() -> str:
         "#pragma nv_diagnostic push\n#pragma nv_diag_suppress 177\n"
         '#include "device/field.cuh"\n#pragma nv_diagnostic pop\n'
     )
+
+
+def _as_system_header(text: str) -> str:
+    """Without -default-device, NVRTC 13.0 and earlier refuse a generic lambda anywhere else.
+
+    Only a line marker makes one, and only another ends it. That one cannot know the user's file.
+    """
+    start, end = '# 1 "ngpnet" 3', '# 1 "after ngpnet"'
+    return f"#ifdef __CUDACC_RTC__\n{start}\n#endif\n{text}#ifdef __CUDACC_RTC__\n{end}\n#endif\n"
 
 
 def _guarded(macro: str, text: str, conflict: str) -> str:

@@ -221,6 +221,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         shared_bytes=shared_bytes,
         needs_cache=True,
         beside_previous=beside_previous,
+        one_field=sink.is_optimizer,
         blocks_per_multiprocessor=_resident(
             binning, binning.sum_threads * SUM_REGISTERS, shared_bytes
         ),

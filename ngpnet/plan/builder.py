@@ -108,6 +108,10 @@ class Sink:
     arguments: Mapping[str, Argument]
     found_inf: Argument | None = None  # a word to set beforehand if a gradient is not finite
 
+    @property
+    def is_optimizer(self) -> bool:
+        return self.found_inf is not None
+
 
 def gradient_sink() -> Sink:
     arguments = {

@@ -49,6 +49,7 @@ def plan_join(builder: Builder) -> None:
             blocks=Blocks(fixed=n_blocks),
             shared_bytes=128,
             blocks_per_multiprocessor=4,
+            one_field=sink.is_optimizer,
         )
     )
 

@@ -277,5 +277,6 @@ def plan_segment(
             threads=threads,
             blocks=blocks,
             shared_bytes=shape.shared_bytes,
+            one_field=builder.job.upstream == "Loss",
         )
     )

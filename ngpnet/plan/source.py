@@ -69,6 +69,7 @@ def make_launch(
     last_chunk_only: bool = False,
     needs_cache: bool = False,
     beside_previous: bool = False,
+    one_field: bool = False,
     host_array: tuple[str, Binding, int] | None = None,
 ) -> Launch:
     """A launch of `template<Config>::run`, where `definitions` ends by defining `Config`.
@@ -81,12 +82,14 @@ def make_launch(
     One that runs `beside_previous` needs nothing of its predecessor, and takes the multiprocessors
     that it leaves idle. Its last block waits at the end, so that the next kernel follows both.
 
+    One that only ever has `one_field` leaves its pointers among the parameters, not in registers.
+
     A `host_array` is a member, the binding of an array on the host, and its bytes. The launch
     copies these into the kernel's parameters, and the member points at them there.
     """
     name = "ngpnet_" + "".join(f"_{c.lower()}" if c.isupper() else c for c in template)[1:]
     assignments = "".join(
-        f"  bind(kernel.{member}, words.at[{i}], words.strides[{i}]);\n"
+        f"  bind(kernel.{member}, words.at[{i}], {0 if one_field else f'words.strides[{i}]'});\n"
         for i, member in enumerate(arguments)
     )
     words = list(arguments.values())

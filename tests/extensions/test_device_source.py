@@ -40,8 +40,8 @@ def three_fields(precision):
 
 
 def nvrtc_errors(source, *flags):
-    """With no headers, and the flags that the header asks for."""
-    flags = ("--std=c++17", "-default-device", *flags)
+    """With no headers, and only the flag that the header asks for."""
+    flags = ("--std=c++17", *flags)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"user.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -56,6 +56,10 @@ def nvrtc_errors(source, *flags):
 def test_nvrtc_compiles_it_without_a_warning(precision, architecture):
     source = three_fields(precision) + KERNEL
     assert nvrtc_errors(source, f"-arch=sm_{architecture}") == ""
+
+
+def test_nvrtc_may_take_every_function_for_the_devices():
+    assert nvrtc_errors(three_fields("float16") + KERNEL, "-default-device") == ""
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")

@@ -7,6 +7,7 @@ import pytest
 
 import ngpnet
 from ngpnet import DeviceArray
+from tests.emulator import emulated_card
 from tests.extensions.table import Table
 from tests.field.batches import random_params
 from tests.field.buffers import GuardedBuffer
@@ -102,8 +103,6 @@ def test_a_few_fields_have_the_bits_of_their_own_calls(subject, size):
 @over(TINY, replace(VOLUME_FIELD, card=None), *OTHERS)
 def test_a_crowd_with_its_limits_saved_and_workspace(case, device, backend):
     if backend == "emulator":
-        from tests.emulator import emulated_card
-
         device = emulated_card(case.card, multiprocessors=24, chunk_rows=2048)
     subject, n = Subject(case, device, backend), 1100
     limits = [n + 5, -3, 65] + [n - 1] * (30 if backend == "cuda" else 0)
@@ -112,14 +111,11 @@ def test_a_crowd_with_its_limits_saved_and_workspace(case, device, backend):
         "saved": fields.scratch(field.saved_bytes(n, len(limits))),
         "workspace": fields.scratch(field.workspace_bytes(n, n_fields=len(limits))),
     }
-    for method in list(RESULTS)[: 2 if backend == "emulator" else 3]:
+    for method in list(RESULTS)[: 2 if backend == "emulator" else None]:
         results = fields.run(method, limits=limits, **options)
         for name in results.keys() - {"dparams"}:
             assert np.isfinite(results[name]).all(axis=2).sum(axis=1)[:3].tolist() == [n, 0, 65]
-        # The CPU compiles nothing, and its calls are held to the reference elsewhere.
-        alone = Fields(Subject(case, "cpu", "cpu"), 3, n) if backend == "emulator" else fields
-        expected = alone.one_by_one(method, limits=limits)
-        assert_close(results, expected, case)
+        assert_close(results, fields.one_by_one(method, limits=limits), case)
     for guarded in fields.held:
         guarded.read("scratch")
 
