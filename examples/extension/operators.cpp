@@ -1,4 +1,4 @@
-// Two torch operators: a field's mean along rays, and the gradient of that by the field's weights.
+// Torch operators: a field's mean along rays, the gradient of that by the field's weights, and a training loop.
 // The samples never reach Python, and their number never reaches the host.
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
@@ -89,9 +89,34 @@ Tensor backward(int64_t address, int64_t per_ray, const Tensor& params, const Te
   return dparams;
 }
 
+// Takes a step for each batch of rays, [n_steps, n_rays, 3], towards its `targets`. Returns the steps' losses.
+// `optimizer` is `optimizer.c_api`.
+Tensor train(int64_t address, int64_t optimizer, int64_t per_ray, const Tensor& params, const Tensor& starts,
+             const Tensor& ends, const Tensor& targets) {
+  const NgpnetApi& api = table_at(address, params);
+  const NgpnetOptimizerApi& adam = *reinterpret_cast<const NgpnetOptimizerApi*>(optimizer);
+  TORCH_CHECK(adam.device == api.device && adam.n_params == api.n_params && adam.n_fields == 1,
+              "the optimizer must be for this field");
+  check_tensor("targets", targets, api, {starts.size(0), starts.size(1)});
+  const c10::DeviceGuard guard(params.device());
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
+
+  const Tensor losses = params.new_empty({targets.size(0)});
+  for (int64_t step = 0; step < targets.size(0); ++step) {
+    const auto [means, count, rays, x] = forward(address, per_ray, params, starts[step], ends[step]);
+    const Tensor errors = means.sub(targets[step]);
+    const Tensor dparams = backward(address, per_ray, params, count, rays, x, errors.mul(2. / errors.numel()));
+    TORCH_CHECK(adam.step(adam.optimizer, params.data_ptr<float>(), dparams.data_ptr<float>(), stream) == NGPNET_OK,
+                adam.last_error());
+    losses[step].copy_(errors.square().mean());
+  }
+  return losses;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(ray_means, library) {
   library.def("forward", &forward);
   library.def("backward", &backward);
+  library.def("train", &train);
 }

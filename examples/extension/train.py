@@ -1,7 +1,8 @@
 """Tomography with a PyTorch C++/CUDA extension that calls ngpnet through its C table.
 
 It learns a density in a ball from the density's means along rays. The extension makes the sample
-positions in its own kernel, and the weights are an ordinary torch parameter. Needs nvcc and ninja.
+positions in its own kernel, and the weights are an ordinary torch parameter. It trains twice: with
+PyTorch's Adam, and with ngpnet's in a C++ loop. Needs nvcc and ninja.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import ngpnet.torch
 
 ENCODING = {"otype": "HashGrid", "n_levels": 4, "base_resolution": 8, "per_level_scale": 1.5}
 NETWORK = {"otype": "FullyFusedMLP", "activation": "ReLU", "n_neurons": 32, "n_hidden_layers": 1}
-N_RAYS, PER_RAY = 4096, 32
+N_RAYS, PER_RAY, STEPS_AT_ONCE = 4096, 32, 50
 
 
 def build_extension() -> None:
@@ -74,6 +75,32 @@ def difference_from_adapter(module: ngpnet.torch.Module) -> float:
     return float((ours - theirs).norm() / theirs.norm())
 
 
+def train_in_python(module: ngpnet.torch.Module, steps: int) -> None:
+    optimizer = torch.optim.Adam(module.parameters(), lr=1e-2, betas=(0.9, 0.99), eps=1e-15)
+    for step in range(1, steps + 1):
+        rays = random_rays(module.params.device)
+        means = RayMeans.apply(module.params, module.field, *rays)
+        loss = (means - means_in_torch(true_density, *rays)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step in (1, steps) or step % STEPS_AT_ONCE == 0:
+            print(f"step {step:>5}  loss {loss.item():.3e}", flush=True)
+
+
+def train_in_cpp(module: ngpnet.torch.Module, steps: int) -> None:
+    """Python only measures the rays, for many steps at once."""
+    adam = {"otype": "Adam", "learning_rate": 1e-2, "beta2": 0.99, "epsilon": 1e-15}
+    optimizer, params = ngpnet.Optimizer(module.field, adam), module.params.detach()
+    tables = module.field.c_api, optimizer.c_api
+    for done in range(0, steps, STEPS_AT_ONCE):
+        batches = [random_rays(params.device) for _ in range(min(STEPS_AT_ONCE, steps - done))]
+        starts, ends = map(torch.stack, zip(*batches, strict=True))
+        targets = torch.stack([means_in_torch(true_density, *rays) for rays in batches])
+        losses = torch.ops.ray_means.train(*tables, PER_RAY, params, starts, ends, targets)
+        print(f"step {done + len(batches):>5}  loss {losses[-1].item():.3e}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
@@ -83,19 +110,13 @@ def main() -> None:
 
     build_extension()
     torch.manual_seed(0)
-    module = ngpnet.torch.NetworkWithInputEncoding(3, 1, ENCODING, NETWORK, output_dtype="float32")
-    module.field.prepare([ngpnet.Pass("forward"), ngpnet.Pass("backward", dparams=True)])
-    optimizer = torch.optim.Adam(module.parameters(), lr=1e-2, betas=(0.9, 0.99), eps=1e-15)
-
-    for step in range(1, steps + 1):
-        rays = random_rays(module.params.device)
-        means = RayMeans.apply(module.params, module.field, *rays)
-        loss = (means - means_in_torch(true_density, *rays)).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step in (1, steps) or step % 50 == 0:
-            print(f"step {step:>5}  loss {loss.item():.3e}", flush=True)
+    for title, train in [("In Python:", train_in_python), ("In C++:", train_in_cpp)]:
+        module = ngpnet.torch.NetworkWithInputEncoding(
+            3, 1, ENCODING, NETWORK, output_dtype="float32"
+        )
+        module.field.prepare([ngpnet.Pass("forward"), ngpnet.Pass("backward", dparams=True)])
+        print(title)
+        train(module, steps)
     print(f"The gradient differs from the adapter's by {difference_from_adapter(module):.1e}")
 
 

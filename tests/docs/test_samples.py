@@ -13,6 +13,8 @@ SKIPPED = {
     "torch.cuda.": "needs a GPU",
     "begin_capture(": "needs a GPU, on which tests/training/test_capture.py runs it",
     "dist.all_reduce(": "needs a process group, in which tests/training/test_parallel.py runs it",
+    "distributed.all_reduce(": "likewise",
+    "from numba ": "needs Numba, with which tests/extensions/test_numba.py does the same",
     "my_extension.": "a fragment: it calls the reader's own code",
     "HashSample(n_input_dims,": "a fragment: it lists signatures",
 }

@@ -40,8 +40,8 @@ def test_the_extension_trains_and_its_gradient_equals_the_adapters(run, monkeypa
         pytest.skip("needs a CUDA build of PyTorch, nvcc and ninja")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     printed = run("extension/train.py", "--steps", 100)
-    first, *_, last = numbers(r"loss (\S+)", printed)
-    assert last < first / 1000
+    in_python, in_cpp = (numbers(r"loss (\S+)", part) for part in printed.split("In C++:"))
+    assert max(in_python[-1], in_cpp[-1]) < in_python[0] / 1000
     assert numbers(r"adapter's by (\S+)", printed)[0] < 1e-3
 
 

@@ -81,10 +81,14 @@ def test_a_loaded_one_continues_bit_for_bit(device, tree, tmp_path):
     assert_same_state(optimizer, params.numpy(), trainer)
 
 
-@pytest.mark.parametrize("tree", TREES)
-def test_many_fields_have_the_bits_of_their_own_optimizers(device, backend, tree, tmp_path):
-    if backend == "emulator" and tree != "instant_ngp" and "Shampoo" not in str(TREES[tree]):
-        pytest.skip("the other trees have no kernel of another kind")
+@pytest.mark.parametrize(
+    "tree",
+    [
+        "instant_ngp",
+        *(pytest.param(t, marks=pytest.mark.emulate(None)) for t in ("elementwise", "everything")),
+    ],
+)
+def test_many_fields_have_the_bits_of_their_own_optimizers(device, tree, tmp_path):
     field, config, count = ragged_model(device).field, TREES[tree], 3
     start = np.stack([field.initial_params(seed) for seed in range(count)])
     gradients = sparse_gradients(4 * count, field.n_params).reshape(4, count, -1)

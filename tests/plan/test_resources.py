@@ -42,7 +42,7 @@ def test_scratch_and_shared_memory_are_bounded(name, card, precision):
     spec = FieldSpec(build_layout(parse_field(*FIELDS[name])), precision, "float32", "float32")
     for request in PASSES:
         plan = plan_pass(spec, CARDS[card], request)
-        assert GpuProgram(plan, "cpu").workspace_bytes(2**32) < 2**30
+        assert GpuProgram(plan, "cpu").workspace_bytes(2**32, 2**8) < 2**30
         for schedule in plan.schedules:
             for launch in schedule.launches:
                 assert launch.kernel.shared_bytes <= CARDS[card].shared_bytes

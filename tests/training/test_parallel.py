@@ -31,12 +31,18 @@ dist.init_process_group(
     "gloo", store=store, rank=rank, world_size={RANKS}, timeout=timedelta(minutes=4)
 )
 """
+OWN_BATCHES = """
+batches = [[torch.from_dlpack(rows[1024 * rank :][:1024]) for rows in (x, target)]] * steps
+"""
 ONE_BAD_GRADIENT = """
 trainer.gradient(x, np.full(target.shape, np.nan) if rank else target)
 dist.all_reduce(dparams)
 trainer.apply()
 counters = trainer.steps, trainer.skipped_steps
 np.savez(f"{folder}/{rank}.npz", params=model.get_params(), counters=counters)
+"""
+END = """
+np.save(f"{folder}/{rank}.npy", params.cpu().numpy())
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -44,6 +50,7 @@ dist.destroy_process_group()
 
 def run_ranks(device, folder):
     script = SETUP + sample_with("training.md", "dist.all_reduce(") + ONE_BAD_GRADIENT
+    script += OWN_BATCHES + sample_with("training.md", "distributed.all_reduce(") + END
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     options = {
         "cwd": Path(__file__).parents[2],
@@ -81,3 +88,5 @@ def test_every_rank_takes_the_mean_gradient_of_different_rows(device, tmp_path):
     for result in run_ranks(device, tmp_path):
         np.testing.assert_array_equal(result["params"], alone.model.get_params())
         assert list(result["counters"]) == [STEPS, 1]
+    first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(RANKS))
+    assert (first == second).all() and (first != alone.model.field.initial_params()).any()
