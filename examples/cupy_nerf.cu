@@ -28,7 +28,9 @@ __device__ unsigned long long random_bits(const Counts& counts, int purpose) {
   for (int round = 0; round < 3; ++round) bits = (bits ^ bits >> 31) * 0x9e3779b97f4a7c15ull;
   return bits >> 16;
 }
-__device__ float uniform(const Counts& counts, int purpose) { return (random_bits(counts, purpose) >> 24) / 16777216.f; }
+__device__ float uniform(const Counts& counts, int purpose) {
+  return (random_bits(counts, purpose) >> 24) / 16777216.f;
+}
 
 // Calls visit(input, length) at each step through an occupied cell. Space outside the unit cube is contracted, so that
 // the scene's cube fills the field's and the grid's, and steps are longer there.

@@ -43,4 +43,4 @@ def test_a_cython_class_has_its_constructors_signature():
 
 def test_a_cython_method_has_its_signature_once_bound():
     field = ngpnet.Field(1, encoding={"otype": "Identity"}, device="cpu")
-    assert str(inspect.signature(field.workspace_bytes)) == "(n, passes=None)"
+    assert str(inspect.signature(field.workspace_bytes)) == "(n, passes=None, *, n_fields=1)"

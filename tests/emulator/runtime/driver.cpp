@@ -113,7 +113,8 @@ Status launch(const LaunchConfig* config, Handle handle, void** arguments, void*
   if (!context_depth) return refuse_without_context();
   const Function& function = *static_cast<Function*>(handle);
   const unsigned blocks = config->blocks[0], fields = config->blocks[1], threads = config->threads[0];
-  const bool is_flat = fields >= 1 && fields < 65536 && config->blocks[2] * config->threads[1] * config->threads[2] == 1;
+  const bool is_flat =
+      fields >= 1 && fields < 65536 && config->blocks[2] * config->threads[1] * config->threads[2] == 1;
   if (!is_flat || int(blocks) < 1 || threads < 1 || threads > least<unsigned>(function.most_threads, most_threads) ||
       config->shared_bytes > function.most_shared_bytes) {
     return refuse(STATUS_INVALID_VALUE, "%s cannot be launched as %u blocks of %u threads with %u shared bytes",
