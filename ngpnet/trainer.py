@@ -190,7 +190,7 @@ class Trainer:
 
     def _counter(self, name: str) -> int:
         self._model.synchronize()
-        return self._updater.memory.counter(name)
+        return int(self._updater.memory.counter(name))
 
     def _tensors(self) -> dict[str, Tensor]:
         """What its checkpoint holds beyond a model's, whose `params` are the inference weights."""
