@@ -24,10 +24,17 @@ from ngpnet.checkpoints import (
 from ngpnet.config import parse_field
 from ngpnet.instant_ngp.snapshots import is_from_instant_ngp, params_for
 from ngpnet.optimizers.memory import Tensor
-from ngpnet.plan import plan_jacobian
+from ngpnet.plan import plan_hessian, plan_jacobian
 from ngpnet.plan.program import Binding
 from ngpnet.variants import Buffer
 from ngpnet.weights import Weights
+
+# The plan of each, and its results. Each result has one more axis of inputs than the one before.
+_FIRST_ORDER = {"y": Binding.Y, "dy_dx": Binding.DX}
+_DERIVATIVES = {
+    "jacobian": (plan_jacobian, _FIRST_ORDER),
+    "hessian": (plan_hessian, _FIRST_ORDER | {"d2y_dx2": Binding.HESSIAN}),
+}
 
 
 class Model:
@@ -60,10 +67,10 @@ class Model:
         self._weights = Weights(field)
         self._weights.training.copy_from(initial_params)
         self._active_levels: int | None = None
-        self._jacobian = Runner(
+        self._runner = Runner(
             field.device,
-            lambda limits, _: plan_jacobian(field.spec, limits),
-            lambda _: CpuPass(field.spec, "jacobian"),
+            lambda limits, name: _DERIVATIVES[name][0](field.spec, limits),
+            lambda name: CpuPass(field.spec, name),
             {Binding.Y: Buffer(field.n_output_dims, is_result=True)},
         )
 
@@ -134,31 +141,16 @@ class Model:
         out[...] = y.numpy()
         return out
 
-    def jacobian(self, x: Any, stream: Any = None) -> tuple[Any, Any]:
+    def jacobian(self, x: Any, stream: Any = None) -> tuple[Any, ...]:
         """The values at `x` and their derivatives by it: `[n, outputs]` and `[n, outputs, inputs]`.
 
         `x` is as for a call, and likewise decides between NumPy arrays and `DeviceArray`s.
         """
-        field, wants_numpy = self._field, isinstance(x, np.ndarray)
-        x = self._placed(x, wants_numpy)
-        field._check_open()
-        with Call(field.device, stream) as call:
-            x = call.view("x", x)
-            n = batch_rows(x.shape, field.n_input_dims)
-            shape = (n, field.n_output_dims, field.n_input_dims)
-            y = DeviceArray(shape[:2], "float32", field.device, pooled=True)
-            dy_dx = DeviceArray(shape, "float32", field.device, pooled=True)
-            params = self._weights.inference
-            bindings = {
-                Binding.N: n,
-                Binding.ACTIVE_LEVELS: level_count(self._active_levels),
-                Binding.X: call.read("x", x, x.shape, "float32"),
-                Binding.PARAMS: call.read("params", params, (field.n_params,), "float32"),
-                Binding.Y: call.write("y", y, shape[:2], "float32"),
-                Binding.DX: call.write("dy_dx", dy_dx, shape, "float32"),
-            }
-            self._jacobian.run_variant(call, None, bindings)
-        return (y.numpy(), dy_dx.numpy()) if wants_numpy else (y, dy_dx)
+        return self._derivatives("jacobian", x, stream)
+
+    def hessian(self, x: Any, stream: Any = None) -> tuple[Any, ...]:
+        """As `jacobian`, and then the second derivatives: `[n, outputs, inputs, inputs]`."""
+        return self._derivatives("hessian", x, stream)
 
     def get_params(self) -> NDArray[np.float32]:
         """A copy of the training weights, once the steps so far have ended."""
@@ -204,6 +196,27 @@ class Model:
 
     def __repr__(self) -> str:
         return repr(self._field).replace("Field", "Model", 1)
+
+    def _derivatives(self, name: str, x: Any, stream: Any) -> tuple[Any, ...]:
+        field, wants_numpy = self._field, isinstance(x, np.ndarray)
+        x = self._placed(x, wants_numpy)
+        field._check_open()
+        with Call(field.device, stream) as call:
+            x = call.view("x", x)
+            n, params = batch_rows(x.shape, field.n_input_dims), self._weights.inference
+            bindings = {
+                Binding.N: n,
+                Binding.ACTIVE_LEVELS: level_count(self._active_levels),
+                Binding.X: call.read("x", x, x.shape, "float32"),
+                Binding.PARAMS: call.read("params", params, (field.n_params,), "float32"),
+            }
+            results = []
+            for order, (result, binding) in enumerate(_DERIVATIVES[name][1].items()):
+                shape = (n, field.n_output_dims, *[field.n_input_dims] * order)
+                results.append(DeviceArray(shape, "float32", field.device, pooled=True))
+                bindings[binding] = call.write(result, results[-1], shape, "float32")
+            self._runner.run_variant(call, name, bindings)
+        return tuple(each.numpy() if wants_numpy else each for each in results)
 
     def _placed(self, x: Any, wants_numpy: bool) -> Any:
         """`x` on the model's device. A result for the host first waits for all steps."""

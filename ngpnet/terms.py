@@ -13,7 +13,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class LossTerms(NamedTuple):
-    """The weighted parts of a loss, which add up to it."""
+    """The weighted parts of a loss on values and gradients."""
 
     value: float
     gradient: float

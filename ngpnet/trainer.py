@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import ngpnet.plan
 from ngpnet._runtime.array import DeviceArray
 from ngpnet._runtime.cpu import CpuTraining, CpuUpdate
 from ngpnet._runtime.device import get_device
@@ -75,9 +74,11 @@ class Trainer:
         target: Any = None,
         *,
         target_gradient: Any = None,
+        target_laplacian: Any = None,
         value_weights: Any = None,
         gradient_weights: Any = None,
         eikonal_weights: Any = None,
+        laplacian_weights: Any = None,
         n: int | None = None,
         batch_size: int | None = None,
         pdf: Any = None,
@@ -89,7 +90,7 @@ class Trainer:
         ----------
         x, target : array or pointer
             float32 `[n, n_input_dims]` and `[n, n_output_dims]`. NumPy arrays are converted and
-            uploaded. `target` may be left out if there is a term on the gradient.
+            uploaded. `target` may be left out if there is a term on a derivative.
         target_gradient : array or pointer, optional
             `[n, n_output_dims, n_input_dims]`, or `[n, n_input_dims]` for one output. Adds the mean
             of `|grad y - target_gradient|^2`.
@@ -97,6 +98,9 @@ class Trainer:
             Of the trainer's loss, of that term and of `(|grad y| - 1)^2`: one for all rows, or
             `[n]`. The first two are by default 1 if their target is given, and the last is 0. A
             weight of 0 ignores its target, even NaN.
+        target_laplacian, laplacian_weights : optional
+            `[n, n_output_dims]`, or `[n]` for one output, adds the mean of `(laplacian y -
+            target_laplacian)^2`. Its weights are given like the others, and are by default 1.
         n : int, optional
             The number of rows; required if `x` is a pointer.
         batch_size : int, optional
@@ -104,7 +108,8 @@ class Trainer:
         pdf : array or pointer, optional
             Shaped like `target`. Each element's loss is divided by it.
         """
-        terms = target_gradient, value_weights, gradient_weights, eikonal_weights
+        weights = value_weights, gradient_weights, eikonal_weights, laplacian_weights
+        terms = target_gradient, target_laplacian, *weights
         levels = self._model._active_levels
         return self._stepper.run_batch(True, x, target, pdf, terms, n, batch_size, levels, stream)
 
@@ -114,16 +119,19 @@ class Trainer:
         target: Any = None,
         *,
         target_gradient: Any = None,
+        target_laplacian: Any = None,
         value_weights: Any = None,
         gradient_weights: Any = None,
         eikonal_weights: Any = None,
+        laplacian_weights: Any = None,
         n: int | None = None,
         batch_size: int | None = None,
         pdf: Any = None,
         stream: Any = None,
     ) -> Loss:
         """The first half of `step`: overwrites `dparams`, and leaves the weights alone."""
-        terms = target_gradient, value_weights, gradient_weights, eikonal_weights
+        weights = value_weights, gradient_weights, eikonal_weights, laplacian_weights
+        terms = target_gradient, target_laplacian, *weights
         levels = self._model._active_levels
         return self._stepper.run_batch(False, x, target, pdf, terms, n, batch_size, levels, stream)
 
@@ -207,8 +215,7 @@ def _make_plan(
     if updates:
         plan = plans.plan_step(spec, limits, loss, optimizer, Terms(terms))
     else:
-        gradient = ngpnet.plan.plan_objective_gradient(spec, limits, loss, Terms(terms))
-        plan = plans.plan_gradient_half(gradient)
+        plan = plans.plan_gradient_half(plans.plan_terms(spec, limits, loss, Terms(terms)))
     widths = {Binding(binding): width for binding, width in drawn}
     return plans.with_drawn_rows(plan, widths) if widths else plan
 
@@ -218,4 +225,4 @@ def _make_cpu_program(
 ) -> CpuTraining:
     updates, terms, drawn = variant
     update = CpuUpdate(spec.layout, Placement(optimizer, spec.layout).root) if updates else None
-    return CpuTraining(spec, loss, terms == Terms.ALL, dict(drawn), update)
+    return CpuTraining(spec, loss, Terms(terms), dict(drawn), update)

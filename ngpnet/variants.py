@@ -22,8 +22,10 @@ PASSES = {
     "forward": (*_INPUTS, Binding.Y),
     "backward": (*_INPUTS, *_GRADIENTS),
     "double_backward": (*_INPUTS, *_GRADIENTS, *TANGENTS, Binding.DDY),
+    "triple_backward": (Binding.X, Binding.PARAMS, *_GRADIENTS, Binding.U, Binding.V, Binding.DDY),
 }
 PASS_NAMES = tuple(PASSES)
+_USUAL_PASSES = PASS_NAMES[:3]  # few need the third order, so it is prepared only by name
 OPTIONAL = {flag.name: Binding[flag.name.upper()] for flag in fields(Pass)[1:]}
 
 
@@ -42,7 +44,7 @@ def field_buffers(spec: FieldSpec) -> dict[Binding, Buffer]:
     inputs = Buffer(layout.n_input_dims, spec.input_dtype)
     outputs = Buffer(layout.n_output_dims, spec.output_dtype)
     weights = Buffer(layout.n_params, per_row=False)
-    buffers = dict.fromkeys((Binding.X, Binding.DX, Binding.DDX), inputs)
+    buffers = dict.fromkeys((Binding.X, Binding.DX, Binding.DDX, Binding.U, Binding.V), inputs)
     buffers |= dict.fromkeys((Binding.Y, Binding.DY, Binding.DDY, Binding.DY_TANGENT), outputs)
     buffers |= dict.fromkeys((Binding.DPARAMS, Binding.DDPARAMS), weights)
     buffers[Binding.PARAMS] = weights._replace(dtype=spec.param_dtype)
@@ -60,15 +62,15 @@ def pass_of(variant: int) -> Pass:
 
 
 def select_variants(passes: Passes, can_save: bool, has_params: bool) -> list[int]:
-    """Those that `passes` names (None: all), less those in which no kernel would run."""
+    """Those that `passes` names (None: up to second order), less those with no work."""
     if passes is None:
-        passes = PASS_NAMES
+        passes = _USUAL_PASSES
     elif isinstance(passes, str | Pass):
         passes = [passes]
     requests = (
         replace(
             request,
-            saved=request.saved and can_save,
+            saved=request.saved and can_save and Binding.SAVED in PASSES[request.name],
             dparams=request.dparams and has_params,
             ddparams=request.ddparams and has_params,
         )

@@ -5,7 +5,7 @@ cimport cython
 from libc.stdint cimport INT32_MAX, int64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 from ngpnet_api cimport *
@@ -14,7 +14,9 @@ from ngpnet._runtime.call cimport ROW_BITS, ByteRange, ByteRanges, add_range, ma
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport *
 from ngpnet._runtime.program cimport Program, aligned
-from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, Buffer, variant_of
+from ngpnet._runtime.runner cimport (
+    BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, Buffer, variant_of
+)
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet.plan.program import Binding
@@ -24,6 +26,7 @@ from ngpnet.variants import OPTIONAL, PASSES
 cdef extern from * nogil:
     "static thread_local char error_text[256];"
     char error_text[256]
+    const size_t FIRST_ARGUMENTS "(offsetof(NgpnetArguments, active_levels) + sizeof(int64_t))"
 
 
 cdef enum:
@@ -84,6 +87,7 @@ cdef class CApi(Table):
         table.input_dtype = DTYPES[spec.input_dtype]
         table.device = runner.device.ordinal if runner.device.is_gpu else -1
         table.forward, table.backward, table.double_backward = forward, backward, double_backward
+        table.triple_backward = triple_backward
         table.saved_bytes, table.workspace_bytes = saved_bytes, workspace_bytes
         table.last_error, table.retain, table.release = last_error, retain_field, release_field
 
@@ -129,6 +133,10 @@ cdef int backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept
 
 cdef int double_backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil:
     return run(<CApi><void*>field, DOUBLE_BACKWARD, arguments) if field else null(b"field")
+
+
+cdef int triple_backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil:
+    return run(<CApi><void*>field, TRIPLE_BACKWARD, arguments) if field else null(b"field")
 
 
 cdef int saved_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
@@ -177,11 +185,14 @@ cdef int largest_workspace(CApi api, int64_t n, size_t* size) noexcept nogil:
 cdef int run(CApi api, int kind, const NgpnetArguments* given) noexcept nogil:
     cdef uint64_t bindings[BIND_COUNT]
     cdef Claims claims
+    cdef NgpnetArguments whole = ngpnet_arguments()  # an earlier version's lacks the last members
     cdef int status = check_struct(given)
     if status:
         return status
+    memcpy(&whole, given, min(given.size, sizeof(whole)))
+    given = &whole
     if not api.prepared_kinds.load() >> kind & 1:
-        return not_prepared(KIND_NAMES[kind].c_str(), 0)
+        return not_prepared(KIND_NAMES[kind].c_str(), kind << OPTIONAL_NAMES.size())
     read_arguments(api, kind, given, bindings, &claims)
     status = check_present(api, kind, given, bindings) or claims.status
     if status or not api.runner.has_results(bindings):
@@ -215,6 +226,7 @@ cdef void read_arguments(
     starts[BIND_Y], starts[BIND_DY], starts[BIND_DDY] = given.y, given.dy, given.ddy
     starts[BIND_PARAMS], starts[BIND_DPARAMS] = given.params, given.dparams
     starts[BIND_DDPARAMS], starts[BIND_SAVED] = given.ddparams, given.saved
+    starts[BIND_U], starts[BIND_V] = given.u, given.v
 
     memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
     claims.ranges.count, claims.status = 0, NGPNET_OK
@@ -246,7 +258,7 @@ cdef void read_arguments(
 cdef int check_present(
     CApi api, int kind, const NgpnetArguments* given, const uint64_t* bindings
 ) noexcept nogil:
-    cdef int missing = api.runner.missing_binding(bindings)
+    cdef int missing = api.runner.missing_binding(kind, bindings)
     if missing:
         return null(BINDING_NAMES[missing].c_str())
     if not bindings[BIND_SAVED]:
@@ -288,7 +300,7 @@ cdef int check_struct(const NgpnetArguments* given) noexcept nogil:
     cdef size_t i
     if not given:
         return null(b"arguments")
-    if not sizeof(NgpnetArguments) <= given.size <= LARGEST_ARGUMENTS:
+    if not FIRST_ARGUMENTS <= given.size <= LARGEST_ARGUMENTS:
         return invalid(b"%s must be sizeof(NgpnetArguments)", b"size")
     for i in range(sizeof(NgpnetArguments), given.size):
         if (<const char*>given)[i]:
@@ -324,7 +336,11 @@ cdef int not_prepared(const char* what, int variant) noexcept nogil:
         if variant >> i & 1:
             at += snprintf(error_text + at, room - at, b"%s %s", joint, OPTIONAL_NAMES[i].c_str())
             joint = b","
-    snprintf(error_text + at, room - at, b" is not prepared: call field.prepare() in Python first")
+    cdef const char* passes = b""
+    if variant >> OPTIONAL_NAMES.size() == TRIPLE_BACKWARD:
+        passes = b'"triple_backward"'
+    snprintf(error_text + at, room - at,
+             b" is not prepared: call field.prepare(%s) in Python first", passes)
     return NGPNET_NOT_PREPARED
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from ngpnet.jit.declarations import enumerators
 from ngpnet.layout import parts
 from ngpnet.optimizers.state import capacity
+from ngpnet.plan.request import Terms
 
 ctypedef int (*Poll)() noexcept nogil  # see cpu/interruption.h; may be null
 
@@ -102,6 +103,12 @@ cdef extern from "cpu/passes.h" namespace "ngpnet::cpu" nogil:
     bool jacobian(const Description&, const uint64_t* bindings)
     bool gradient(const Description&, const uint64_t* bindings, Loss, Poll)
     bool objective_gradient(const Description&, const uint64_t* bindings, Loss, Poll)
+
+
+cdef extern from "cpu/third_order.h" namespace "ngpnet::cpu" nogil:
+    bool triple_backward(const Description&, const uint64_t* bindings)
+    bool hessian(const Description&, const uint64_t* bindings)
+    bool laplacian_gradient(const Description&, const uint64_t* bindings, Loss, Poll)
 
 
 cdef extern from "cpu/training.h" namespace "ngpnet::cpu" nogil:
@@ -212,7 +219,7 @@ cdef class CpuPass(Program):
     cdef bool (*function)(const Description&, const uint64_t*) noexcept nogil
 
     def __init__(self, spec, str name):
-        """`name` is one of `PASSES`, or "jacobian"."""
+        """`name` is one of `PASSES`, "jacobian" or "hessian"."""
         self.device, self.action = get_device("cpu"), name
         describe(&self.field, spec)
         if name == "forward":
@@ -221,8 +228,12 @@ cdef class CpuPass(Program):
             self.function = backward
         elif name == "double_backward":
             self.function = double_backward
+        elif name == "triple_backward":
+            self.function = triple_backward
         elif name == "jacobian":
             self.function = jacobian
+        elif name == "hessian":
+            self.function = hessian
         else:
             raise ValueError(f"the CPU has no pass {name!r}")
 
@@ -277,15 +288,19 @@ cdef class CpuTraining(Program):
 
     cdef Description field
     cdef Loss loss
-    cdef bint all_terms
+    cdef bool (*function)(const Description&, const uint64_t*, Loss, Poll) noexcept nogil
     cdef dict drawn_widths
     cdef CpuUpdate update
 
-    def __init__(self, spec, str loss, bint all_terms, dict drawn_widths, CpuUpdate update):
+    def __init__(self, spec, str loss, terms, dict drawn_widths, CpuUpdate update):
         """`drawn_widths` is as for `with_drawn_rows`. `update` follows, unless it is None."""
         self.device, self.action = get_device("cpu"), "a training step"
         describe(&self.field, spec)
-        self.loss, self.all_terms = enumerators("Loss").index(loss), all_terms
+        self.loss, self.function = enumerators("Loss").index(loss), gradient
+        if terms == Terms.ALL:
+            self.function = objective_gradient
+        elif terms == Terms.LAPLACIAN:
+            self.function = laplacian_gradient
         self.drawn_widths, self.update = drawn_widths, update
 
     cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1:
@@ -304,10 +319,7 @@ cdef class CpuTraining(Program):
         if get_ident() == main_thread().ident:
             poll = poll_signals
         with nogil:
-            if self.all_terms:
-                finished = objective_gradient(self.field, bindings, self.loss, poll)
-            else:
-                finished = gradient(self.field, bindings, self.loss, poll)
+            finished = self.function(self.field, bindings, self.loss, poll)
         if not finished:
             raise_pending()
             self.device.check(STATUS_OUT_OF_MEMORY, self.action)

@@ -8,7 +8,7 @@ from ngpnet._runtime.c_api cimport CApi
 from ngpnet._runtime.call cimport ROW_BITS, Call, begin_call, integer_in, require
 from ngpnet._runtime.device cimport Device, Stream, as_stream, get_device
 from ngpnet._runtime.program cimport aligned
-from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, FieldRunner
+from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet._runtime.array import DeviceArray
@@ -29,7 +29,7 @@ cdef class Field:
     Each buffer of a pass is an integer pointer or an array, dense and row-major:
 
     ===================  ====================  ============
-    x, dx, ddx           [n, n_input_dims]     input_dtype
+    x, dx, ddx, u, v     [n, n_input_dims]     input_dtype
     y, dy, ddy           [n, n_output_dims]    output_dtype
     params               [n_params]            param_dtype
     dparams, ddparams    [n_params]            float32
@@ -137,6 +137,25 @@ cdef class Field:
         self.gradients(call, bindings, dy, dx, dparams, accumulate)
         self.run(call, bindings, DOUBLE_BACKWARD, workspace)
 
+    def triple_backward(
+        self, n, x, params, dy, u, v, *, dx=None, dparams=None, ddy=None, accumulate=False,
+        saved=None, workspace=None, active_levels=None, seed=0, stream=None,
+    ):
+        """Writes `u^T H v` to `ddy`, where H is each output's Hessian by the input.
+
+        Writes the gradients of `<dy, ddy>` to `dx` and `dparams`. `ddy` alone needs no `dy`.
+        """
+        cdef uint64_t bindings[BIND_COUNT]
+        call = self.begin(
+            bindings, TRIPLE_BACKWARD, n, x, params, saved, active_levels, seed, stream
+        )
+        bindings[BIND_SAVED] = 0  # it has only values, which come with the tangents anyway
+        self._runner.read(call, bindings, BIND_U, u)
+        self._runner.read(call, bindings, BIND_V, v)
+        self._runner.read(call, bindings, BIND_DDY, ddy)
+        self.gradients(call, bindings, dy, dx, dparams, accumulate)
+        self.run(call, bindings, TRIPLE_BACKWARD, workspace)
+
     cdef Call begin(
         self, uint64_t* bindings, int kind, n, x, params, saved, active_levels, seed, stream
     ):
@@ -161,7 +180,7 @@ cdef class Field:
         return 0
 
     cdef int run(self, Call call, uint64_t* bindings, int kind, workspace) except -1:
-        cdef int missing = self._runner.missing_binding(bindings)
+        cdef int missing = self._runner.missing_binding(kind, bindings)
         if missing:
             require(Binding(missing).name.lower(), 0, True)
         self._runner.run_pass(call, kind, bindings, workspace, 1)
@@ -183,8 +202,8 @@ cdef class Field:
     def prepare(self, passes=None, *, wait=True):
         """Compiles now instead of at first use, and lets `c_api` make these calls.
 
-        `passes` narrows the work to one or more of "forward", "backward" and "double_backward",
-        or of `Pass` objects, which also say which optional buffers the call will have.
+        `passes` is one or more names of passes, or `Pass` objects, which also say which optional
+        buffers the call will have. By default it is all passes but "triple_backward".
         Without `wait` it only starts compiling, in the background, and does nothing for `c_api`.
         """
         self._check_open()

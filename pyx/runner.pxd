@@ -7,7 +7,7 @@ from ngpnet._runtime.driver cimport Handle, Status
 from ngpnet._runtime.program cimport Program
 from ngpnet._runtime.bindings cimport BIND_COUNT
 
-cdef int FORWARD, BACKWARD, DOUBLE_BACKWARD  # kinds
+cdef int FORWARD, BACKWARD, DOUBLE_BACKWARD, TRIPLE_BACKWARD  # kinds
 
 
 cdef struct Buffer:  # as in ngpnet/variants.py
@@ -38,7 +38,7 @@ cdef class FieldRunner(Runner):
     cdef size_t saved_per_tile
 
     cdef size_t saved_bytes(self, int64_t n) noexcept nogil
-    cdef int missing_binding(self, const uint64_t* bindings) noexcept nogil
+    cdef int missing_binding(self, int kind, const uint64_t* bindings) noexcept nogil
     cdef bint has_work(self, int kind, const uint64_t* bindings) noexcept nogil
     cdef size_t scratch_bytes(self, int kind, const uint64_t* bindings) except? 1
     cdef int run_pass(

@@ -22,6 +22,7 @@ from ngpnet.variants import OPTIONAL, PASS_NAMES, PASSES, TANGENTS, field_buffer
 
 FORWARD, BACKWARD = PASS_NAMES.index("forward"), PASS_NAMES.index("backward")
 DOUBLE_BACKWARD = PASS_NAMES.index("double_backward")
+TRIPLE_BACKWARD = PASS_NAMES.index("triple_backward")
 cdef tuple NAMES = tuple([binding.name.lower() for binding in Binding])
 cdef vector[int] OPTIONAL_BINDINGS = OPTIONAL.values()
 cdef vector[vector[int]] TANGENT_BINDINGS = [set(TANGENTS) & set(each) for each in PASSES.values()]
@@ -162,7 +163,7 @@ cdef class FieldRunner(Runner):
     cdef size_t saved_bytes(self, int64_t n) noexcept nogil:
         return with_room_to_align(tiles_in(n) * self.saved_per_tile)
 
-    cdef int missing_binding(self, const uint64_t* bindings) noexcept nogil:
+    cdef int missing_binding(self, int kind, const uint64_t* bindings) noexcept nogil:
         """The binding of an input that the call needs but lacks, or else 0."""
         if bindings[BIND_N] == 0:
             return 0
@@ -173,6 +174,8 @@ cdef class FieldRunner(Runner):
         cdef bint needs_dy = bindings[BIND_DX] != 0 or bindings[BIND_DPARAMS] != 0
         if needs_dy and self.buffers[BIND_DY].width and not bindings[BIND_DY]:
             return BIND_DY
+        if kind == TRIPLE_BACKWARD and not (bindings[BIND_U] and bindings[BIND_V]):
+            return BIND_V if bindings[BIND_U] else BIND_U
         return 0
 
     cdef bint has_work(self, int kind, const uint64_t* bindings) noexcept nogil:

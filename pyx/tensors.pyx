@@ -8,7 +8,7 @@ from libc.string cimport memset
 
 from ngpnet._runtime.call cimport Call, begin_call, require
 from ngpnet._runtime.program cimport TILE_ROWS, aligned
-from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, FieldRunner
+from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet.plan.program import Binding
@@ -80,8 +80,15 @@ cdef class TensorRunner:
             DOUBLE_BACKWARD, x, params, dy, dy_tangent, ddx, ddparams, saved, wanted, dparams
         )
 
+    def triple_backward(self, x, params, dy, u, v, tuple wanted):
+        """`dx`, `dparams` and `ddy`."""
+        return self.reverse(
+            TRIPLE_BACKWARD, x, params, dy, None, None, None, None, wanted, None, u, v
+        )
+
     cdef tuple reverse(
-        self, int kind, x, params, dy, dy_tangent, ddx, ddparams, saved, tuple wanted, dparams
+        self, int kind, x, params, dy, dy_tangent, ddx, ddparams, saved, tuple wanted, dparams,
+        u=None, v=None,
     ):
         cdef uint64_t bindings[BIND_COUNT]
         cdef bint accumulates = dparams is not None
@@ -92,6 +99,9 @@ cdef class TensorRunner:
             dy_tangent = self.checked("dy", dy_tangent, tuple(dy.shape), self.output_dtype)
         if ddx is not None:
             ddx = self.checked("ddx", ddx, self.rows(n, self.n_input_dims), self.input_dtype)
+        if kind == TRIPLE_BACKWARD:
+            u = self.checked("u", u, tuple(x.shape), self.input_dtype)
+            v = self.checked("v", v, tuple(x.shape), self.input_dtype)
         if ddparams is not None:
             ddparams = self.checked(self.ddparams_name, ddparams, self.params_shape, self.float32)
         if saved is not None:
@@ -101,13 +111,15 @@ cdef class TensorRunner:
             dparams = self.checked("dparams", dparams, self.params_shape, self.float32)
         elif wanted[1]:
             dparams = self.new_dparams(params)
-        ddy = self.new_output(n) if kind == DOUBLE_BACKWARD and wanted[2] else None
+        ddy = self.new_output(n) if kind != BACKWARD and wanted[2] else None
 
         call = self.begin(bindings, n, x, params, saved)
         self.bind(call, bindings, BIND_DY, dy)
         self.bind(call, bindings, BIND_DY_TANGENT, dy_tangent)
         self.bind(call, bindings, BIND_DDX, ddx)
         self.bind(call, bindings, BIND_DDPARAMS, ddparams)
+        self.bind(call, bindings, BIND_U, u)
+        self.bind(call, bindings, BIND_V, v)
         self.bind(call, bindings, BIND_DX, dx)
         self.bind(call, bindings, BIND_DPARAMS, dparams)
         self.bind(call, bindings, BIND_DDY, ddy)
@@ -163,7 +175,7 @@ cdef class TensorRunner:
     cdef int run(self, Call call, uint64_t* bindings, int kind) except -1:
         if not self.runner.has_results(bindings):
             return 0
-        cdef int missing = self.runner.missing_binding(bindings)
+        cdef int missing = self.runner.missing_binding(kind, bindings)
         if missing:
             require(Binding(missing).name.lower(), 0, True)
         cdef size_t size = self.runner.scratch_bytes(kind, bindings)

@@ -19,21 +19,24 @@ import numpy as np
 from ngpnet._runtime.array import DeviceArray
 from ngpnet.batches import batch_rows, upload
 from ngpnet.plan.program import Binding
-from ngpnet.plan.request import Terms
+from ngpnet.plan.request import TERM_NAMES, Terms
 from ngpnet.signatures import ConstructorSignature
 from ngpnet.terms import LossTerms, split_weights
 from ngpnet.variants import Buffer
 
 
 cdef enum:
-    MOST_TERMS = 3
+    MOST_TERMS = 4
     FIRST_PAGE_CELLS = 1024
 
 
 cdef object ndarray = np.ndarray
-cdef tuple WEIGHT_NAMES = ("value_weights", "gradient_weights", "eikonal_weights")  # by binding
+cdef tuple WEIGHT_NAMES = tuple([f"{term}_weights" for term in TERM_NAMES])
+cdef vector[int] WEIGHTS = [Binding[f"{term.upper()}_WEIGHTS"] for term in TERM_NAMES]
+cdef vector[int] WEIGHT_BITS = [Binding[f"{term.upper()}_WEIGHT_BITS"] for term in TERM_NAMES]
 cdef uint64_t BITS_OF_ONE = 0x3F800000
 cdef int VALUE = Terms.VALUE, WEIGHTED_VALUE = Terms.WEIGHTED_VALUE, ALL = Terms.ALL
+cdef int LAPLACIAN = Terms.LAPLACIAN
 
 # For each term, the latest int that proved a pointer. A loop then asks the driver only once.
 cdef list known_pointers = [None] * <int>MOST_TERMS
@@ -73,7 +76,7 @@ cdef class Stepper:
     ):
         """`Trainer.step`, or without `updates` `Trainer.gradient`.
 
-        `options` holds `target_gradient` and the three weights.
+        `options` holds `target_gradient`, `target_laplacian` and the four weights.
         """
         cdef uint64_t bindings[BIND_COUNT]
         self.check_open()
@@ -88,7 +91,7 @@ cdef class Stepper:
         cdef bint is_ordered = self.claim_weights(call, inference, call.views is not None)
 
         cdef Loss loss = self.losses.take()
-        loss.n_terms = MOST_TERMS if batch.terms == ALL else 1
+        loss.n_terms = MOST_TERMS if batch.terms == LAPLACIAN else 3 if batch.terms == ALL else 1
         loss.is_captured, loss.is_unordered = call.is_captured(), not is_ordered
         bindings[BIND_LOSS] = loss.address
         if bindings[BIND_N] == 0:
@@ -162,7 +165,7 @@ cdef class BatchReader:
     cdef tuple drawn  # with `batch_size`, the binding of each array and the floats in its rows
 
     cdef int read(self, x, target, pdf, tuple options, n, batch_size) except -1:
-        """`options` holds `target_gradient` and the three weights."""
+        """`options` holds `target_gradient`, `target_laplacian` and the four weights."""
         x, self.has_n = self.placed("x", x), n is not None
         if not self.has_n:
             if not is_array(x):
@@ -178,24 +181,34 @@ cdef class BatchReader:
             if self.bindings[BIND_DATASET_ROWS] == 0:
                 raise ValueError("batch_size draws from the rows of x, but x has none")
 
-        target_gradient, value_weights, gradient_weights, eikonal_weights = options
+        (
+            target_gradient, target_laplacian,
+            value_weights, gradient_weights, eikonal_weights, laplacian_weights,
+        ) = options
         self.terms = VALUE if value_weights is None else WEIGHTED_VALUE
         if is_given(target_gradient) or gradient_weights is not None or eikonal_weights is not None:
             self.terms = ALL
+        if is_given(target_laplacian):
+            self.terms = LAPLACIAN
         self.read_rows(BIND_X, "x", x, self.n_input_dims)
-        if is_given(target) or self.terms != ALL:
+        if is_given(target) or self.terms < ALL:
             self.read_rows(BIND_TARGET, "target", self.placed("target", target), self.n_output_dims)
         if is_given(pdf):
             self.read_rows(BIND_PDF, "pdf", self.placed("pdf", pdf), self.n_output_dims)
         if is_given(target_gradient):
             row_shape = self.n_output_dims, self.n_input_dims
             self.read_shaped(BIND_TARGET_GRADIENT, "target_gradient", target_gradient, row_shape)
+        if is_given(target_laplacian):
+            row_shape = (self.n_output_dims,)
+            self.read_shaped(BIND_TARGET_LAPLACIAN, "target_laplacian", target_laplacian, row_shape)
 
         self.bindings[BIND_VALUE_WEIGHT_BITS] = BITS_OF_ONE
         if self.terms != VALUE:
             self.read_weight(0, value_weights, "target", is_given(target))
             self.read_weight(1, gradient_weights, "target_gradient", is_given(target_gradient))
             self.read_weight(2, eikonal_weights, None, False)
+        if self.terms == LAPLACIAN or laplacian_weights is not None:
+            self.read_weight(3, laplacian_weights, "target_laplacian", self.terms == LAPLACIAN)
         return 0
 
     cdef object placed(self, str name, buffer):
@@ -234,9 +247,9 @@ cdef class BatchReader:
             self.check_is_pointer(term, buffer)
         if target_name and not has_target and (bits or buffer is not None):
             raise ValueError(f"{name} is given, but {target_name} is not")
-        self.bindings[<int>BIND_VALUE_WEIGHT_BITS + term] = bits
+        self.bindings[WEIGHT_BITS[term]] = bits
         if buffer is not None:
-            self.read_shaped(<int>BIND_VALUE_WEIGHTS + term, name, buffer, (1,))
+            self.read_shaped(WEIGHTS[term], name, buffer, (1,))
         return 0
 
     cdef int check_is_pointer(self, int term, value) except -1:
@@ -315,13 +328,19 @@ cdef class Loss:
 
     def __float__(self):
         self.read()
-        return <double>self.values[0] + self.values[1] + self.values[2]
+        return <double>self.values[0] + self.values[1] + self.values[2] + self.values[3]
 
     @property
     def terms(self):
-        """The weighted `value`, `gradient` and `eikonal` parts, which add up to the loss. Waits."""
+        """The weighted `value`, `gradient` and `eikonal` parts. Waits."""
         self.read()
-        return LossTerms(*self.values)
+        return LossTerms(self.values[0], self.values[1], self.values[2])
+
+    @property
+    def laplacian(self):
+        """The weighted Laplacian term. With `terms`, it adds up to the loss. Waits."""
+        self.read()
+        return self.values[3]
 
     def __format__(self, specification):
         return format(float(self), specification)

@@ -32,7 +32,7 @@ template <class Config> struct Terms {
     if (row < n) {
       share = run_row(row);
     } else if (row < round_up(n, warp_rows)) {
-      for (int c = 0; c < Encoding::feature_width; ++c) gathered.features.tangents.at(row, c) = 0.f;
+      for (int c = 0; c < Encoding::feature_width; ++c) gathered.features.tangents[0].at(row, c) = 0.f;
     }
     NGPNET_UNROLL
     for (int k = 0; k < n_loss_terms; ++k) {
@@ -77,18 +77,19 @@ template <class Config> struct Terms {
 
 // One block adds up the shares, in a fixed order.
 template <class Config> struct SumTerms {
+  static constexpr int n_terms = Config::n_terms;
   Batch batch;
   int output;
   const float* shares;
-  float* terms;  // [n_loss_terms]; added to, after the first chunk's first output
+  float* terms;  // [n_terms]; added to, after the first chunk's first output
 
   NGPNET_FN void run() const {
-    float sums[n_loss_terms] = {};
+    float sums[n_terms] = {};
     for (int i = thread_index(); i < divide_up(batch.rows, int(Config::rows_per_share)); i += Config::threads) {
-      for (int k = 0; k < n_loss_terms; ++k) sums[k] += shares[i * n_loss_terms + k];
+      for (int k = 0; k < n_terms; ++k) sums[k] += shares[i * n_terms + k];
     }
     NGPNET_UNROLL
-    for (int k = 0; k < n_loss_terms; ++k) {
+    for (int k = 0; k < n_terms; ++k) {
       const float sum = block_sum<Config::threads>(sums[k], shared_memory());
       if (thread_index() == 0) terms[k] = batch.first_row > 0 || output > 0 ? terms[k] + sum : sum;
     }

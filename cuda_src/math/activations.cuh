@@ -1,7 +1,7 @@
 // The activations. `k` is Softplus's and Squareplus's sharpness, and Sine's frequency.
 #pragma once
 
-#include "math/dual.cuh"
+#include "math/curved.cuh"
 
 namespace ngpnet {
 
@@ -26,6 +26,10 @@ template <bool IsDerivative> NGPNET_FN float truncated_exponential(float z) {
 
 template <bool IsDerivative, class S> NGPNET_FN Dual<S> truncated_exponential(Dual<S> z) {
   return {truncated_exponential<IsDerivative>(z.value), truncated_exponential<true>(z.value) * z.tangent};
+}
+
+template <bool IsDerivative, int K> NGPNET_FN Curved<K> truncated_exponential(Curved<K> z) {
+  return chain(z, truncated_exponential<IsDerivative>(variable_at(z)));
 }
 
 template <Activation A, class S> NGPNET_FN S activate(S z, float k) {
@@ -60,6 +64,16 @@ template <Activation A, class S> NGPNET_FN S activate(S z, float k) {
 
 template <Activation A, class S> NGPNET_FN S activation_slope(S z, float k) {
   return activate<A>(Dual<S>(z, S(1.f)), k).tangent;
+}
+
+// One use of the chain rule costs less than one for each step of a formula.
+template <Activation A, int K> NGPNET_FN Curved<K> activate(Curved<K> z, float k) {
+  if constexpr (A == Activation::None) return z;
+  else return chain(z, activate<A>(variable_at(z), k));
+}
+
+template <Activation A, int K> NGPNET_FN Curved<K> activation_slope(Curved<K> z, float k) {
+  return chain(z, activation_slope<A>(variable_at(z), k));
 }
 
 // Whether the slope follows from the output `a` without a loss of digits, so that the input need not be kept.

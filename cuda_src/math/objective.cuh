@@ -1,6 +1,7 @@
-// The weighted objective of a field that is trained on its values and on its gradient g by the input:
+// The weighted objective of a field trained on its values, and on their gradient g and Laplacian L by the input:
 //
 //   value weight * loss(y, target)  +  gradient weight * |g - target gradient|^2  +  eikonal weight * (|g| - 1)^2
+//     +  Laplacian weight * (L - target Laplacian)^2
 //
 // Each term is a mean over the rows and the outputs. A weight of 0 ignores its target, whatever that holds.
 #pragma once
@@ -21,7 +22,7 @@ NGPNET_FN LossTerm weighted(float weight, LossTerm term) {
   return {weighted(weight, term.value), weighted(weight, term.gradient)};
 }
 
-constexpr int n_loss_terms = 3;
+constexpr int n_loss_terms = 3;  // without the Laplacian's, which follows them
 
 struct ObjectiveShare {
   float terms[n_loss_terms];
@@ -33,6 +34,8 @@ struct Objective {
   const float* target_gradient;  // [n, n_outputs, n_inputs], or null
   RowWeights value_weights, gradient_weights, eikonal_weights;
   i64 batch_rows;
+  const float* target_laplacian;  // [n, n_outputs], or null
+  RowWeights laplacian_weights;
 
   // Of element i of the outputs, before its weight.
   NGPNET_FN LossTerm value_loss(Loss loss, i64 i, float y, float luminance) const {
@@ -67,6 +70,12 @@ struct Objective {
     }
     return {{value.value, weighted(gradient_weight, squared_error), weighted(eikonal_weight, excess * excess)},
             value.gradient};
+  }
+
+  // What `evaluate` leaves out.
+  NGPNET_FN LossTerm laplacian_term(int n_outputs, i64 row, int output, float laplacian) const {
+    const float error = target_laplacian ? laplacian - target_laplacian[row * n_outputs + output] : 0.f;
+    return weighted(laplacian_weights.at(row) / (float(batch_rows) * n_outputs), LossTerm{error * error, 2.f * error});
   }
 };
 

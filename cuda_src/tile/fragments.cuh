@@ -43,7 +43,7 @@ template <class T, int N> struct Operand {
   Pair<T> at[N / 8][2];
 };
 
-// Values, and with two parts their tangents.
+// Each part of a `Scalar`.
 template <class X, int Parts> struct Jet {
   X part[Parts];
   NGPNET_FN X& operator[](int i) { return part[i]; }
@@ -67,15 +67,15 @@ template <int N, class Visit> NGPNET_FN void for_each_element(const Visit& visit
 }
 
 template <int N, int Parts> NGPNET_FN Scalar<Parts> element(const Jet<Sums<N>, Parts>& x, int j, int h, int e) {
-  return make_scalar<Parts>(x[0].at[j][h][e], x[Parts - 1].at[j][h][e]);
+  return make_scalar<Parts>([&](int part) { return x[part].at[j][h][e]; });
 }
 
 // Sets each element to value(j, h, e).
 template <int N, int Parts, class Value> NGPNET_FN void assign(Jet<Sums<N>, Parts>& x, const Value& value) {
   for_each_element<N>([&](int j, int h, int e) {
     const Scalar<Parts> s = value(j, h, e);
-    x[0].at[j][h][e] = primal(s);
-    x[Parts - 1].at[j][h][e] = highest_order(s);
+    NGPNET_UNROLL
+    for (int part = 0; part < Parts; ++part) x[part].at[j][h][e] = part_of(s, part);
   });
 }
 

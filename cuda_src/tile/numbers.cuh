@@ -1,19 +1,17 @@
 // Conversions between float and the storage types, singly, in pairs and in runs.
 #pragma once
 
-#include "math/dual.cuh"
+#include "math/curved.cuh"
 #include "tile/ptx.cuh"
 #include "tile/type_list.cuh"
 
 namespace ngpnet {
 
-// A pass carries one part (values) or two (values and their tangents).
-template <int Parts> using Scalar = Choose<Parts == 1, float, Dual<float>>;
+// A pass carries one part (values), two (values and their tangents), or the four or five of a curved number.
+template <int Parts> using Scalar = Choose<Parts == 1, float, Choose<Parts == 2, Dual<float>, Curved<Parts - 2>>>;
 
-template <int Parts> NGPNET_FN Scalar<Parts> make_scalar(float value, float tangent) {
-  if constexpr (Parts == 1) return value;
-  else return {value, tangent};
-}
+// Arrays for the parts after the first, which are all stored as tangents are. C++ has no array of none.
+template <class Array, int Parts> using LaterParts = Array[greatest(Parts - 1, 1)];
 
 template <class T> using Pair = Choose<is_float<T>, Vector<float, 2>, u32>;
 

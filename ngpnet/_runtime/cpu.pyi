@@ -4,7 +4,7 @@ from ngpnet._runtime.program import Program
 from ngpnet.layout import Layout
 from ngpnet.optimizers.placement import Node
 from ngpnet.plan.program import Binding
-from ngpnet.plan.request import FieldSpec
+from ngpnet.plan.request import FieldSpec, Terms
 
 class CpuPass(Program):
     def __init__(self, spec: FieldSpec, name: str) -> None: ...
@@ -20,7 +20,7 @@ class CpuTraining(Program):
         self,
         spec: FieldSpec,
         loss: str,
-        all_terms: bool,
+        terms: Terms,
         drawn_widths: dict[int, int],
         update: CpuUpdate | None,
     ) -> None: ...

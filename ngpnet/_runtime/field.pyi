@@ -75,6 +75,21 @@ class Field:
         accumulate: bool = False,
         **options: Unpack[_Options],
     ) -> None: ...
+    def triple_backward(
+        self,
+        n: int,
+        x: object,
+        params: object,
+        dy: object,
+        u: object,
+        v: object,
+        *,
+        dx: object = None,
+        dparams: object = None,
+        ddy: object = None,
+        accumulate: bool = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
     def saved_bytes(self, n: int) -> int: ...
     def workspace_bytes(self, n: int, passes: Passes = None) -> int: ...
     def prepare(self, passes: Passes = None, *, wait: bool = True) -> None: ...

@@ -46,3 +46,6 @@ class TensorRunner:
         dparams: Any = None,
         dy_tangent: Any = None,
     ) -> tuple[Any, ...]: ...
+    def triple_backward(
+        self, x: Any, params: Any, dy: Any, u: Any, v: Any, wanted: tuple[bool, ...]
+    ) -> tuple[Any, ...]: ...

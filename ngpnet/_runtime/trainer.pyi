@@ -26,7 +26,7 @@ class Stepper:
         x: object,
         target: object,
         pdf: object,
-        options: tuple[object, object, object, object],
+        options: tuple[object, ...],
         n: int | None,
         batch_size: int | None,
         active_levels: int | None,
@@ -38,4 +38,6 @@ class Loss:
     def __float__(self) -> float: ...
     @property
     def terms(self) -> LossTerms: ...
+    @property
+    def laplacian(self) -> float: ...
     def __format__(self, specification: str) -> str: ...

@@ -35,7 +35,7 @@ enum { NGPNET_FLOAT16 = 0, NGPNET_BFLOAT16 = 1, NGPNET_FLOAT32 = 2 };
 typedef struct NgpnetField NgpnetField;
 
 /* Buffers are on the field's device, dense, row-major, and aligned to their elements. Results are overwritten, and one
- * that is null is not computed. A pass ignores the buffers that it has no use for, so one struct serves all three. */
+ * that is null is not computed. A pass ignores the buffers that it has no use for, so one struct serves them all. */
 typedef struct NgpnetArguments {
   size_t size; /* sizeof(NgpnetArguments) */
   int64_t n;   /* the rows that the buffers have room for */
@@ -64,6 +64,8 @@ typedef struct NgpnetArguments {
   int32_t accumulate;   /* not 0: add to dparams */
   int32_t limit_levels; /* not 0: only each grid's `active_levels` coarsest levels count */
   int64_t active_levels;
+
+  const float *u, *v; /* like x; from version 2 on */
 } NgpnetArguments;
 
 /* Each field has its own table, which is valid while the Python object lives or a `retain` is outstanding.
@@ -95,7 +97,11 @@ typedef struct NgpnetApi {
   void (*retain)(NgpnetField* field);
   void (*release)(NgpnetField* field);
 
-  int32_t input_dtype; /* from version 2 on */
+  /* From version 2 on. */
+  int32_t input_dtype;
+  /* Reads x, params, dy, u and v. With H an output's Hessian by the input, it writes u^T H v to ddy, and the gradients
+   * of <dy, ddy> to dx and dparams. ddy alone needs no dy. It takes `field.prepare("triple_backward")`. */
+  int (*triple_backward)(NgpnetField* field, const NgpnetArguments* arguments);
 } NgpnetApi;
 
 typedef struct NgpnetOptimizer NgpnetOptimizer;

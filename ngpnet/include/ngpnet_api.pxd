@@ -42,6 +42,9 @@ cdef extern from "ngpnet.h" nogil:
         int32_t limit_levels
         int64_t active_levels
 
+        const float* u
+        const float* v
+
     ctypedef struct NgpnetApi:
         uint32_t version
         uint32_t size
@@ -62,6 +65,7 @@ cdef extern from "ngpnet.h" nogil:
         void (*release)(NgpnetField* field) noexcept nogil
 
         int32_t input_dtype
+        int (*triple_backward)(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil
 
     ctypedef struct NgpnetOptimizer
 

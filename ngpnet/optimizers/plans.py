@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import ngpnet.plan
 from ngpnet.jit.declarations import offset_of, static_member
 from ngpnet.layout.parts import Layout
 from ngpnet.optimizers.placement import Node, Placement
 from ngpnet.optimizers.state import Stage, capacity
-from ngpnet.plan import plan_objective_gradient
-from ngpnet.plan.builder import ALIGNMENT, can_feed_optimizer, optimizer_sink
+from ngpnet.plan.builder import ALIGNMENT, Sink, can_feed_optimizer, optimizer_sink
+from ngpnet.plan.curvature import laplacian_sweeps
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Launch, Plan, Schedule
 from ngpnet.plan.request import DeviceLimits, FieldSpec, Terms
 from ngpnet.plan.source import braced, make_launch, struct
@@ -20,18 +21,27 @@ TEAM_SHARED_BYTES = 128 + 2 * 16 * 68 * 4  # see `BlockTeam` in kernels/optimize
 DRAWN_BYTES_LIMIT = 128 * 2**20  # of one chunk
 
 
+def plan_terms(
+    spec: FieldSpec, limits: DeviceLimits, loss: str, terms: Terms, sink: Sink | None = None
+) -> Plan:
+    """The loss and its gradient."""
+    if terms == Terms.LAPLACIAN:
+        return ngpnet.plan.plan_laplacian_gradient(spec, limits, loss, sink)
+    return ngpnet.plan.plan_objective_gradient(spec, limits, loss, terms, sink)
+
+
 def plan_step(
     spec: FieldSpec, limits: DeviceLimits, loss: str, optimizer: Stage, terms: Terms = Terms.VALUE
 ) -> Plan:
     """A whole step. Where it can, the optimizer runs in the kernels that finish the gradient."""
     layout = spec.layout
     placement = Placement(optimizer, layout)
-    has_one_sweep = terms != Terms.ALL or layout.n_output_dims == 1
-    if has_one_sweep and can_feed_optimizer(layout) and not placement.blockwise:
+    sweeps = {Terms.ALL: layout.n_output_dims, Terms.LAPLACIAN: laplacian_sweeps(spec)}
+    if sweeps.get(terms, 1) == 1 and can_feed_optimizer(layout) and not placement.blockwise:
         found_inf = Argument(Binding.STATE, offset_of("TrainingState", "skips_step"))
         sink = optimizer_sink(placement.cpp_type, optimizer_arguments(layout), found_inf)
-        return plan_objective_gradient(spec, limits, loss, terms, sink)
-    gradient = plan_objective_gradient(spec, limits, loss, terms)
+        return plan_terms(spec, limits, loss, terms, sink)
+    gradient = plan_terms(spec, limits, loss, terms)
     return _followed_by(gradient, _update_launches(layout, limits, optimizer, keeps_seed=False))
 
 

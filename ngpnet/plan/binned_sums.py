@@ -170,7 +170,8 @@ def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = Fals
 
 def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
     per_row = binning.corners // binning.sides
-    rows_per_thread = 1 if per_row > 4 else ROWS_PER_THREAD.get(binning.record_bytes, 1)
+    has_one_row = per_row > 4 or binning.scatter.builder.job.is_curved
+    rows_per_thread = 1 if has_one_row else ROWS_PER_THREAD.get(binning.record_bytes, 1)
     threads = binning.tile_rows * divide_up(per_row, 4) // rows_per_thread
     shared_bytes = binning.tile_bytes + 4 * binning.n_starts + EXCHANGE_BYTES
     config = binning.config(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ngpnet.config.graphs import ENCODING
@@ -23,8 +23,16 @@ BATCH: Arguments = {
     "batch.limit": Argument(Binding.ROW_LIMIT),
 }
 
-# The output that `Upstream::One` picks, until `Builder.repeat_for_each_output` replaces it.
-OUTPUT = Argument(Binding.ZERO)
+
+class _Placeholder(Argument):
+    """Stands for what `Builder.repeat_with` will put in its place."""
+
+
+OUTPUT = _Placeholder(Binding.ZERO)  # that `Upstream::One` picks
+# Of a job with `planes`: the axis of each tangent, and where each part lies.
+AXES = tuple(_Placeholder(Binding.X, tangent) for tangent in range(3))
+RESULT_PARTS = tuple(_Placeholder(Binding.Y, part) for part in range(5))
+UPSTREAM_PARTS = tuple(_Placeholder(Binding.DY, part) for part in range(5))
 
 
 def constant(value: int) -> Argument:
@@ -148,9 +156,20 @@ class Job:
     dparams: bool = False
     saved: bool = False
     sink: Sink = field(default_factory=gradient_sink)
+    curved_tangents: int = 0  # see math/curved.cuh; they are U and V, unless there are `planes`
+    # In a row of the heads' results and upstream, which then have all parts; see plan/curvature.py.
+    planes: int = 0
+    # Plans what makes the upstream from the results, between the two sweeps of a network.
+    turn: Callable[[], None] | None = None
+
+    @property
+    def is_curved(self) -> bool:
+        return self.curved_tangents > 0
 
     @property
     def parts(self) -> int:
+        if self.is_curved:
+            return self.curved_tangents + 2
         return 2 if self.ddx or self.ddparams else 1
 
     @property
@@ -229,15 +248,19 @@ class Builder:
 
     def repeat_for_each_output(self, first_launch: int) -> None:
         """The repeats share their kernels and their scratch, and differ only in `OUTPUT`."""
+        outputs = range(self.layout.n_output_dims)
+        self.repeat_with(first_launch, [{OUTPUT: constant(output)} for output in outputs])
 
-        def for_output(launch: Launch, output: int) -> Launch:
-            return _with_arguments(launch, lambda a: constant(output) if a is OUTPUT else a)
+    def repeat_with(
+        self, first_launch: int, changes: Sequence[Mapping[Argument, Argument]]
+    ) -> None:
+        """Repeats the launches from that one on for each mapping, which replaces arguments."""
 
-        self.launches[first_launch:] = [
-            for_output(launch, output)
-            for output in range(self.layout.n_output_dims)
-            for launch in self.launches[first_launch:]
-        ]
+        def changed(launch: Launch, change: Mapping[Argument, Argument]) -> Launch:
+            return _with_arguments(launch, lambda argument: change.get(argument, argument))
+
+        launches = self.launches[first_launch:]
+        self.launches[first_launch:] = [changed(e, change) for change in changes for e in launches]
 
     def schedule(self) -> Schedule:
         scratch, dims = self.scratch, (self.layout.n_input_dims, self.layout.n_output_dims)

@@ -9,6 +9,7 @@ from ngpnet.plan.source import braced, make_launch, table
 from ngpnet.rounding import divide_up, round_up
 
 THREADS = 1024
+CURVED_THREADS = 512  # which leaves each the registers for a cell's weights
 SHARE_ROWS = 4096  # the fewest that repay a block for its partial table
 SPARE_SLOTS = 32
 MOST_LISTED = 4096  # faint rows
@@ -60,10 +61,11 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
 
     capacity = round_up(max(length for _, _, length, _ in pieces), 32) + SPARE_SLOTS
     shared_bytes = capacity * _slot_bytes(scatter) + OTHER_BYTES
+    threads = CURVED_THREADS if builder.job.is_curved else THREADS
     config = scatter.config(
         {},
         {"TablePiece piece(int i)": "pieces[i]"},
-        threads=THREADS,
+        threads=threads,
         n_pieces=len(pieces),
         levels_are_whole=len(pieces) == len(levels),
         capacity=capacity,
@@ -76,7 +78,7 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         "SumDirect",
         table("TablePiece", "pieces", (braced(*piece) for piece in pieces)) + config,
         scatter.arguments | {"partials": partials},
-        threads=THREADS,
+        threads=threads,
         blocks=Blocks(per_group=owners, group_rows=SHARE_ROWS, most=owners * most_shares),
         shared_bytes=shared_bytes,
     )

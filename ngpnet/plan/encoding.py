@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Encoding, Fill, Formula, Grid, Layout, Level, Step
 from ngpnet.plan.builder import (
+    AXES,
     BATCH,
     OUTPUT,
     Arguments,
@@ -69,6 +70,7 @@ def describe_encoding(builder: Builder, steps: Sequence[Step], *, gathers: bool 
         parts=job.parts,
         has_ddx=job.ddx,
         has_ddparams=job.ddparams,
+        along_axes=job.planes > 0,
         gathers=gathers,
         n_inputs=builder.layout.n_input_dims,
         width=encoding.width,
@@ -88,10 +90,13 @@ def input_arguments(builder: Builder) -> Arguments:
 
 def _point_arguments(builder: Builder) -> Arguments:
     width, dtype = builder.layout.n_input_dims, builder.spec.input_dtype
-    return {
-        "inputs.x.data": rows_of(Binding.X, width, dtype),
-        "inputs.ddx.data": rows_of(Binding.DDX, width, dtype),
-    }
+    job, arrays = builder.job, [Binding.X, Binding.DDX]
+    if job.is_curved and not job.planes:
+        arrays += [Binding.U, Binding.V]
+    arguments = {f"inputs.{each.name.lower()}.data": rows_of(each, width, dtype) for each in arrays}
+    if job.planes:
+        arguments |= {f"inputs.axes[{k}]": AXES[k] for k in range(job.curved_tangents)}
+    return arguments
 
 
 def _describe_step(encoding: Encoding, step: Step) -> str:
@@ -185,8 +190,8 @@ def plan_features(builder: Builder, *, slopes: bool) -> Arguments:
         size = tile_bytes(builder.precision, width)
         values = kept_array(builder, member, "values", size, job.saved and values_suffice)
         gathered |= prefixed(f"gathered.{member}", values)
-        if job.parts == 2:
-            gathered[f"gathered.{member}.tangents.data"] = scratch.array("float32", width)
+        for k in range(job.parts - 1):
+            gathered[f"gathered.{member}.tangents[{k}].data"] = scratch.array("float32", width)
     if not (job.saved and values_suffice and job.reverses):
         for grid in encoding.grids:
             _gather(builder, grid, gathered, slopes, values_suffice and _is_staged(builder, grid))
@@ -254,10 +259,11 @@ def plan_assemble(builder: Builder, gathered: Arguments, end: Endpoint, evaluate
     """Without `evaluates`, it only takes `dy` through the head."""
     node = end.outputs[0].source.layer if end.outputs else ENCODING
     width = padded_width(builder.layout, node)
-    may_copy = evaluates and width > MOST_TRANSPOSED
+    is_curved = builder.job.is_curved
+    may_copy = evaluates and (width > MOST_TRANSPOSED or is_curved)
     copies = {
         "copies_features": may_copy and features_are_encoding(builder.layout.encoding),
-        "copies_inputs": may_copy and is_bare(builder.layout),
+        "copies_inputs": may_copy and is_bare(builder.layout) and not is_curved,
     }
     evaluates &= not any(copies.values())
     _run_steps(builder, "Assemble", gathered, evaluates, {}, end, width=width, **copies)
@@ -314,7 +320,8 @@ def plan_by_row(
 
 def gradient_arguments(gradients: list[Argument]) -> Arguments:
     """For a kernel's `JetArray gradients`."""
-    return dict(zip(("gradients.values.data", "gradients.tangents.data"), gradients, strict=False))
+    members = ["values", *(f"tangents[{k}]" for k in range(len(gradients) - 1))]
+    return {f"gradients.{m}.data": array for m, array in zip(members, gradients, strict=False)}
 
 
 def _run_steps(

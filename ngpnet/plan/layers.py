@@ -8,8 +8,11 @@ from ngpnet.layout.parts import Formula, Layer, Output
 from ngpnet.plan.builder import (
     BATCH,
     OUTPUT,
+    RESULT_PARTS,
+    UPSTREAM_PARTS,
     Arguments,
     Builder,
+    Job,
     Partials,
     prefixed,
     rows_of,
@@ -19,8 +22,8 @@ from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.saved import (
     Place,
     finds_layers_saved,
+    job_reads_input,
     kept_array,
-    reads_input,
     saves_layers,
     slope_arrays,
 )
@@ -110,6 +113,8 @@ def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -
             arguments |= kept_array(builder, layer, member, size, saves_layers(builder))
         if builder.job.parts == 2 and "inputs[0].data" in arguments:
             arguments["inputs[1].data"] = builder.scratch.array("float32", width)
+        elif "inputs[0].data" in arguments:
+            arguments |= _later_parts(builder, "input_tangents", width)
     arguments |= _gradient_arguments(gradients)
     return _boundary(builder, layer, width, builder.type_name, arguments)
 
@@ -138,12 +143,12 @@ def encoding_boundary(
             if argument := features.get(f"gathered.features.{member}"):
                 arguments[member] = argument
         if builder.job.parts == 2:
-            arguments["tangents.array.data"] = features["gathered.features.tangents.data"]
-    elif reads_input(builder.layout, builder.precision):
+            arguments["tangents[0].array.data"] = features["gathered.features.tangents[0].data"]
+    elif job_reads_input(builder):
         inputs = builder.layout.n_input_dims, builder.spec.input_dtype
         arguments["values.data"] = rows_of(Binding.X, *inputs)
         if builder.job.ddx:
-            arguments["tangents.array.data"] = rows_of(Binding.DDX, *inputs)
+            arguments["tangents[0].array.data"] = rows_of(Binding.DDX, *inputs)
     elif holds_values:
         is_saved = saves_layers(builder) and builder.job.parts == 1  # tangents bring their values
         arguments = _activations(builder, "encoded", width, is_saved)
@@ -181,7 +186,9 @@ def head(
     if job.upstream == "Given":
         arguments["given.data"] = rows_of(Binding.DY, n_outputs, dtype)
     if job.upstream == "Given" and job.parts == 2:
-        arguments["given_tangent.data"] = rows_of(Binding.DY_TANGENT, n_outputs, dtype)
+        arguments["given_tangents[0].data"] = rows_of(Binding.DY_TANGENT, n_outputs, dtype)
+    if job.planes:
+        arguments |= _plane_arguments(job)
     if job.upstream == "Loss":
         arguments["given.data"] = rows_of(Binding.TARGET, n_outputs)
         arguments["pdf.data"] = rows_of(Binding.PDF, n_outputs)
@@ -204,6 +211,7 @@ def head(
         "stores_gradients": bool(gradients),
         "needs_values": needs_values,
         "n_outputs": n_outputs,
+        "pitch": n_outputs * max(job.planes, 1),
         "stores": job.result is not None,
         "is_hidden": is_hidden,
         "has_result": needs_result(builder),
@@ -222,17 +230,32 @@ def layer_gradients(builder: Builder, layer: Layer) -> list[Argument]:
 
 
 def weight_arguments(term: str) -> Arguments:
-    """For the `RowWeights` of the "value", "gradient" or "eikonal" term."""
+    """For the `RowWeights` of one of `TERM_NAMES`."""
     name = f"{term.upper()}_WEIGHT"
     return {"rows": rows_of(Binding[f"{name}S"], 1), "bits": Argument(Binding[f"{name}_BITS"])}
 
 
 def _activations(builder: Builder, place: Place, width: int, is_saved: bool) -> Arguments:
     size = tile_bytes(builder.precision, width)
-    arguments = kept_array(builder, place, "values", size, is_saved)
-    if builder.job.parts == 2:
-        tangents = builder.scratch.array(builder.precision, width, scaled=True)
-        arguments["tangents.array.data"] = tangents
+    values = kept_array(builder, place, "values", size, is_saved)
+    return values | _later_parts(builder, "tangents", width)
+
+
+def _later_parts(builder: Builder, member: str, width: int) -> Arguments:
+    return {
+        f"{member}[{k}].array.data": builder.scratch.array(builder.precision, width, scaled=True)
+        for k in range(builder.job.parts - 1)
+    }
+
+
+def _plane_arguments(job: Job) -> Arguments:
+    arguments, later = {}, range(job.parts - 1)
+    if job.result:
+        arguments["result.data"] = RESULT_PARTS[job.parts - 1]
+        arguments |= {f"lower_results[{k}].data": RESULT_PARTS[k] for k in later}
+    if job.upstream == "Given":
+        arguments["given.data"] = UPSTREAM_PARTS[0]
+        arguments |= {f"given_tangents[{k}].data": UPSTREAM_PARTS[k + 1] for k in later}
     return arguments
 
 
@@ -255,7 +278,7 @@ def _boundary(
     """Follows `layer`, or the encoding, whose gradient is float and covers all its columns."""
     own = builder.type_name
     types = {"TangentType": tangent_type, "GradientType": own if layer else "float", "Type": own}
-    is_input = layer is None and reads_input(builder.layout, builder.precision)
+    is_input = layer is None and job_reads_input(builder)
     types["Input"] = TYPE_NAMES[builder.spec.input_dtype if identity or is_input else "float32"]
     constants = activation_constants(layer) | {
         "is_hidden": layer is not None,

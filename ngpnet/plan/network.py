@@ -5,6 +5,7 @@ of all wide layers, and each segment and head has a term of its own, which it ad
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 
 from ngpnet.config.graphs import ENCODING
@@ -12,12 +13,13 @@ from ngpnet.plan.builder import Builder
 from ngpnet.plan.encoding import plan_assemble
 from ngpnet.plan.layers import (
     Endpoint,
+    Endpoints,
     head,
     hidden_boundary,
     is_reversed,
     layer_gradients,
 )
-from ngpnet.plan.program import Argument
+from ngpnet.plan.program import Argument, Binding
 from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.segments import (
     InlineEncoding,
@@ -121,12 +123,20 @@ class _Network:
         }
 
     def forward(self) -> None:
+        builder, job = self.builder, self.builder.job
+        boundaries = {} if self.boundaries[ENCODING].has_values else self.boundaries
+        if job.turn:
+            storing = builder.doing(replace(job, result=Binding.Y, upstream="None"))
+            self._fill(boundaries, {index: head(storing, index, []) for index in self.heads})
+            job.turn()
+            boundaries = {}
+        self._fill(boundaries, {index: self.heads[index] for index in self.early_heads})
+
+    def _fill(self, boundaries: Endpoints, heads: Endpoints) -> None:
         """With no weight gradients to hold, a segment may cover several of the reverse groups."""
         builder, job = self.builder, self.builder.job
         is_saved = self.boundaries[ENCODING].has_values
         is_wide = goes_layer_by_layer(self.layout, builder.precision)
-        boundaries = {} if is_saved else self.boundaries
-        heads = {index: self.heads[index] for index in self.early_heads}
         needed = [self._needed(group, boundaries.keys() | heads.keys()) for group in self.groups]
         encodes = self.groups[0].mode.encodes and not is_saved
         pending = [(i, layers) for i, layers in enumerate(needed) if layers]

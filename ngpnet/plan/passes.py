@@ -9,7 +9,6 @@ from dataclasses import replace
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Encoding
 from ngpnet.plan.builder import (
-    BATCH,
     OUTPUT,
     Arguments,
     Builder,
@@ -17,11 +16,9 @@ from ngpnet.plan.builder import (
     Sink,
     feature_columns,
     gradient_sink,
-    prefixed,
     rows_of,
 )
 from ngpnet.plan.encoding import (
-    ROW_THREADS,
     TABLES,
     describe_encoding,
     gradient_arguments,
@@ -40,21 +37,18 @@ from ngpnet.plan.layers import (
     encoding_gradients,
     head,
     needs_result,
-    weight_arguments,
 )
 from ngpnet.plan.network import group_layers, plan_network
-from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Blocks, Plan, Schedule
-from ngpnet.plan.request import DeviceLimits, FieldSpec, Pass, Terms
-from ngpnet.plan.saved import reads_input, saves_layers
+from ngpnet.plan.objective import objective_arguments, plan_sum_of_shares, reserve_shares
+from ngpnet.plan.program import TILE_ROWS, Argument, Binding, Plan, Schedule
+from ngpnet.plan.request import TERM_NAMES, DeviceLimits, FieldSpec, Pass, Terms
+from ngpnet.plan.saved import job_reads_input, saves_layers
 from ngpnet.plan.segments import InlineEncoding
-from ngpnet.plan.source import make_launch, struct
 from ngpnet.plan.table_gradients import plan_table_gradient
 from ngpnet.plan.wiring import Run, lone_identity, outputs_of
 
 # Up to this many tiles for each multiprocessor, launches cost more than the work in them.
 SMALL_TILES = 2
-TERM_NAMES = ("value", "gradient", "eikonal")
-SUM_THREADS = 1024
 
 _FIRST_ORDER = Job(result=Binding.Y, upstream="One", dx=True)
 
@@ -69,8 +63,9 @@ def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
         dx=request.dx,
         dparams=request.dparams,
         saved=request.saved,
+        curved_tangents=2 if request.name == "triple_backward" else 0,
     )
-    return _plan_job(spec, limits, job, _plan_whole_pass)
+    return plan_job(spec, limits, job, plan_whole_pass)
 
 
 def plan_gradient(
@@ -86,14 +81,14 @@ def plan_gradient(
 
     def fill(builder: Builder) -> None:
         if not needs_result(builder):
-            return _plan_whole_pass(builder)
-        _plan_whole_pass(builder, _plan_sweeps(builder.doing(Job(result=Binding.Y)), []))
+            return plan_whole_pass(builder)
+        plan_whole_pass(builder, plan_sweeps(builder.doing(Job(result=Binding.Y)), []))
         builder.keep_in_scratch({Binding.Y: spec.layout.n_output_dims})
 
-    return _plan_job(spec, limits, job, fill)
+    return plan_job(spec, limits, job, fill)
 
 
-def _plan_job(
+def plan_job(
     spec: FieldSpec, limits: DeviceLimits, job: Job, fill: Callable[[Builder], None]
 ) -> Plan:
     """Has `fill` plan the launches of each batch regime."""
@@ -109,13 +104,13 @@ def _plan_job(
     return Plan(large, small, SMALL_TILES * TILE_ROWS * limits.multiprocessors)
 
 
-def _plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None:
-    """`gathered` is as for `_plan_sweeps`."""
+def plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None:
+    """`gathered` is as for `plan_sweeps`."""
     job, encoding = builder.job, builder.layout.encoding
     scatters = job.dparams and bool(encoding.grids)
     pulls_back = job.dx and not lone_identity(builder.layout)
     gradients = encoding_gradients(builder) if pulls_back or scatters else []
-    gathered = _plan_sweeps(builder, gradients, gathered)
+    gathered = plan_sweeps(builder, gradients, gathered)
 
     if pulls_back or (scatters and encoding.reductions):
         plan_pullback(builder, gathered, gradients)
@@ -125,7 +120,7 @@ def _plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> Non
         plan_join(builder)
 
 
-def _plan_sweeps(
+def plan_sweeps(
     builder: Builder, gradients: list[Argument], gathered: Arguments | None = None
 ) -> Arguments:
     """From the input to the head, and back to the encoding's `gradients`.
@@ -174,7 +169,7 @@ def _with_network(builder: Builder, gradients: list[Argument], gathered: Argumen
         source = encoding_boundary(builder, gradients, features=gathered)
     else:
         source = encoding_boundary(builder, gradients)
-        if not (source.has_values or reads_input(builder.layout, builder.precision)):
+        if not (source.has_values or job_reads_input(builder)):
             plan_assemble(builder, gathered, source, evaluates=True)
     plan_network(builder, groups, source, inline)
     return gathered
@@ -190,11 +185,11 @@ def plan_jacobian(spec: FieldSpec, limits: DeviceLimits) -> Plan:
     def fill(builder: Builder) -> None:
         gathered, gradients = _gather(builder), encoding_gradients(builder)
         first_launch = len(builder.launches)
-        _plan_sweeps(builder, gradients, gathered)
+        plan_sweeps(builder, gradients, gathered)
         plan_pullback(builder, gathered, gradients, jacobian=True)
         builder.repeat_for_each_output(first_launch)
 
-    return _plan_job(spec, limits, _FIRST_ORDER, fill)
+    return plan_job(spec, limits, _FIRST_ORDER, fill)
 
 
 def plan_objective_gradient(
@@ -215,20 +210,20 @@ def plan_objective_gradient(
     def fill(builder: Builder) -> None:
         gathered, gradients = _gather(builder), encoding_gradients(builder)
         first_launch = len(builder.launches)
-        _plan_sweeps(builder, gradients, gathered)
+        plan_sweeps(builder, gradients, gathered)
         if not has_only_grids(builder.layout):
             plan_pullback(builder, gathered, gradients)
         if gathered:
             tangents = builder.scratch.array("float32", feature_columns(spec.layout.encoding)[-1])
-            gathered = gathered | {"gathered.features.tangents.data": tangents}
+            gathered = gathered | {"gathered.features.tangents[0].data": tangents}
         _plan_terms(builder, loss, gathered | gradient_arguments(gradients))
-        _plan_whole_pass(builder.doing(dual), gathered)
+        plan_whole_pass(builder.doing(dual), gathered)
         builder.keep_in_scratch(
             {Binding.Y: n_outputs, Binding.DY: 1, Binding.DX: n_inputs, Binding.DDX: n_inputs}
         )
         builder.repeat_for_each_output(first_launch)
 
-    return _plan_job(spec, limits, _FIRST_ORDER, fill)
+    return plan_job(spec, limits, _FIRST_ORDER, fill)
 
 
 def _gather(builder: Builder) -> Arguments:
@@ -238,39 +233,21 @@ def _gather(builder: Builder) -> Arguments:
 def _plan_terms(builder: Builder, loss: str, arrays: Arguments) -> None:
     layout = builder.layout
     n_inputs, n_outputs = layout.n_input_dims, layout.n_output_dims
-    objective = {
-        "target": rows_of(Binding.TARGET, n_outputs),
-        "pdf": rows_of(Binding.PDF, n_outputs),
-        "target_gradient": rows_of(Binding.TARGET_GRADIENT, n_outputs * n_inputs),
-        "batch_rows": Argument(Binding.N),
-    }
-    for term in TERM_NAMES:
-        objective |= prefixed(f"{term}_weights", weight_arguments(term))
+    terms = TERM_NAMES[:3]
     rows = {
         "y.data": rows_of(Binding.Y, n_outputs),
         "dy.data": rows_of(Binding.DY, 1),
         "dx.data": rows_of(Binding.DX, n_inputs),
         "ddx.data": rows_of(Binding.DDX, n_inputs),
     }
-    sums = builder.scratch.per_group(4 * len(TERM_NAMES), ROW_THREADS)
-    shares = {"output": OUTPUT, "shares": sums}
+    shares = {"output": OUTPUT, "shares": reserve_shares(builder, terms)}
     plan_by_row(
         builder,
         "terms",
         "Terms",
-        prefixed("objective", objective) | arrays | rows | shares,
+        objective_arguments(layout, terms) | arrays | rows | shares,
         loss=f"Loss::{loss}",
         n_outputs=n_outputs,
         pulls=has_only_grids(layout),
     )
-    builder.launches.append(
-        make_launch(
-            "terms",
-            "SumTerms",
-            struct("Config", threads=SUM_THREADS, rows_per_share=ROW_THREADS),
-            BATCH | shares | {"terms": Argument(Binding.LOSS)},
-            threads=SUM_THREADS,
-            blocks=Blocks(fixed=1),
-            shared_bytes=128,
-        )
-    )
+    plan_sum_of_shares(builder, terms, shares)

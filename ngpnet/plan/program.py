@@ -49,6 +49,12 @@ class Binding(IntEnum):
     GRADIENT_WEIGHT_BITS = 31
     EIKONAL_WEIGHT_BITS = 32
     DY_TANGENT = 33  # adds `backward` of it to a `double_backward`, at no further cost
+    U = 34
+    V = 35
+    HESSIAN = 36
+    TARGET_LAPLACIAN = 37
+    LAPLACIAN_WEIGHTS = 38
+    LAPLACIAN_WEIGHT_BITS = 39
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class FieldSpec:
 class Pass:
     """A call, and which of its optional buffers are present."""
 
-    name: str  # forward, backward, double_backward
+    name: str  # forward, backward, double_backward, triple_backward
     saved: bool = False
     ddx: bool = False
     ddparams: bool = False
@@ -39,9 +39,13 @@ class Pass:
     ddy: bool = False
 
 
+TERM_NAMES = ("value", "gradient", "eikonal", "laplacian")
+
+
 class Terms(IntEnum):
     """Which parts of math/objective.cuh a training step has."""
 
     VALUE = 0
     WEIGHTED_VALUE = 1
-    ALL = 2
+    ALL = 2  # of those on values and gradients
+    LAPLACIAN = 3  # and those

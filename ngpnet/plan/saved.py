@@ -41,6 +41,11 @@ def reads_input(layout: Layout, precision: str) -> bool:
     return precision == "float32" and is_bare(layout) and goes_layer_by_layer(layout, precision)
 
 
+def job_reads_input(builder: Builder) -> bool:
+    """Only the tangent of a dual is an array like the input."""
+    return reads_input(builder.layout, builder.precision) and not builder.job.is_curved
+
+
 def saves_layers(builder: Builder) -> bool:
     """Whether the job's boundaries are in `saved`, all but their tangents."""
     return builder.job.saved and goes_layer_by_layer(builder.layout, builder.precision)

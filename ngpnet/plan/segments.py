@@ -95,6 +95,9 @@ def splits_by_inputs(builder: Builder, layer: Layer) -> bool:
 def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> SegmentShape | None:
     run = Run(builder.layout, indices)
     layers, inputs = run.layers, [padded_width(run.layout, node) for node in run.inputs]
+    # The sums and operands of curved numbers alone would fill the registers, at a width of 64.
+    if builder.job.is_curved:
+        return None
     # Wide float32 layers are bound by their products, which are twice as fast outside.
     if builder.precision == "float32" and goes_layer_by_layer(builder.layout, "float32"):
         return None

@@ -110,7 +110,8 @@ def _shares_card(builder: Builder, layer: Layer, source: Endpoint) -> bool:
     """Side by side, the two gradients fetch each row from memory once. Wider layers are bound by
     their products instead, and have too few blocks to a row for a fair split."""
     is_bound_by_memory = builder.type_bytes == 2 and all(128 < n <= 256 for n in padded(layer))
-    keep_pace = builder.job.parts == 1 or not (source.writes_dx or builder.job.ddparams)
+    job = builder.job
+    keep_pace = job.parts == 1 or not (source.writes_dx or job.ddparams or job.is_curved)
     return builder.may_share_card and is_bound_by_memory and keep_pace
 
 
@@ -128,7 +129,9 @@ def _slicings(made: int, n_sums: int) -> list[Slicing]:
 
     wide = slicing(2 * PIECE, MOST_EXTRA_COLUMNS)
     suits = n_sums == 1 and made >= LEAST_FILLED * wide.count * wide.width
-    return [wide] * suits + [slicing(PIECE, MOST_EXTRA_COLUMNS), slicing(PIECE, 0)]
+    return (
+        [wide] * suits + [slicing(PIECE, MOST_EXTRA_COLUMNS)] * (n_sums < 4) + [slicing(PIECE, 0)]
+    )
 
 
 def _product(
@@ -196,7 +199,7 @@ def _product(
         slice=slicing.width,
         summed=summed,
         depth=depth,
-        unrolled_pieces=4 if builder.type_bytes == 2 else 1,
+        unrolled_pieces=4 if builder.type_bytes == 2 and not job.is_curved else 1,
     )
     builder.launches.append(
         make_launch(
@@ -215,7 +218,7 @@ def _product(
 
 def _threads(builder: Builder, width: int, n_sums: int) -> int:
     """As many teams as have the registers."""
-    if builder.type_bytes == 4 or builder.job.ddparams:
+    if builder.type_bytes == 4 or builder.job.ddparams or builder.job.is_curved:
         return 256
     if n_sums == 2:
         return DUAL_THREADS if builder.limits.architecture == 90 else 256
@@ -238,7 +241,7 @@ def _weight_gradient(
 def _tiling(builder: Builder, n_in: int, n_out: int) -> Tiling:
     def fits(outs: int, ins: int) -> bool:
         columns = outs + min(ins, n_in)
-        if builder.job.parts == 2 and columns > MOST_DUAL_COLUMNS:
+        if builder.job.parts > 1 and columns > MOST_DUAL_COLUMNS:
             return False
         row_bytes = columns * builder.type_bytes
         is_filled = outs <= round_up(n_out, 64) and ins < 2 * max(n_in, 64)

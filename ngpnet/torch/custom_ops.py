@@ -54,4 +54,7 @@ _OPS = {
     "double_backward": _register(
         "double_backward", "Tensor? dy, Tensor? ddx, Tensor? ddparams, ", ("x", "params", "y")
     ),
+    "triple_backward": _register(
+        "triple_backward", "Tensor dy, Tensor u, Tensor v, ", ("x", "params", "y")
+    ),
 }

@@ -1,10 +1,11 @@
-"""The three passes as autograd functions, each differentiated by the others.
+"""The passes as autograd functions, each differentiated by the others.
 
 With z = (x, params), J the Jacobian of y, and H the Hessian of <dy, y>:
 
     Forward(z)               = y
     Backward(z, dy)          = J' dy
     DoubleBackward(z, dy, v) = H v, J v        where v = (ddx, ddparams)
+    TripleBackward(z, dy, u, v)                the gradients of u' H v, where u and v move only x
 
 Each takes its tensors, then the passes to run, then which results are wanted. An unwanted result
 and an absent cotangent or tangent are None, and stay None down to the choice of kernels.
@@ -36,10 +37,12 @@ from ngpnet.torch.sums import enlist, sum_for
 from ngpnet.torch.tensors import FieldPasses, TensorPasses, Tensors, Wanted
 
 _THIRD_ORDER = (
-    "this backward pass differentiates a second derivative, but ngpnet has no third derivative. To "
-    "treat a module's second derivatives as constants, as tiny-cuda-nn silently does, pass "
+    "this backward pass differentiates a second derivative, but ngpnet has no third derivative of "
+    "an operator, nor of a module unless both earlier derivatives are by its input. To treat a "
+    "module's second derivatives as constants, as tiny-cuda-nn silently does, pass "
     'third_order="detach" to it or to ngpnet.torch.set_defaults'
 )
+_FOURTH_ORDER = "this differentiates a third derivative, but ngpnet has no fourth derivative"
 _FORWARD_OVER_TANGENT = (
     "forward mode cannot differentiate a forward-mode or a second derivative from ngpnet; "
     "for a Hessian use torch.func.hessian, or jacrev of jacrev or of jacfwd"
@@ -201,15 +204,44 @@ class DoubleBackward(_PassFunction):
             return (None,) * 8
         x, params, dy, ddx, ddparams = ctx.saved_tensors
         wanted = wanted_gradients(ctx)
+        third: Tensors = None, None, None
         if (of_dx is not None or of_dparams is not None) and any(wanted[:3]):
-            raise RuntimeError(_THIRD_ORDER)
+            moves_params = ddparams is not None or of_dparams is not None
+            if moves_params or not isinstance(ctx.passes, FieldPasses):
+                raise RuntimeError(_THIRD_ORDER)
+            third = apply(TripleBackward, x, params, dy, ddx, of_dx, ctx.passes, wanted[:3])
         to_z = _gradient_change(x, params, of_ddy, ddx, ddparams, None, ctx.passes, wanted[:2])
         to_v = _gradient_change(x, params, dy, of_dx, of_dparams, of_ddy, ctx.passes, wanted[3:5])
-        return *to_z, None, *to_v, None, None, None
+        return *map(add_tangents, to_z, third[:2]), third[2], *to_v, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensors:
         raise RuntimeError(_FORWARD_OVER_TANGENT)
+
+
+@with_short_calls
+class TripleBackward(_PassFunction):
+    @staticmethod
+    def forward(
+        x: Tensor, params: Tensor, dy: Any, u: Any, v: Any, passes: FieldPasses, wanted: Wanted
+    ) -> Tensors:
+        if is_traced():
+            return call_op("triple_backward", passes, (x, params, dy, u, v), wanted)
+        return passes.triple_backward(x, params, dy, u, v, wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        remember(ctx, ())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Tensors:
+        if any(each is not None for each in cotangents):
+            raise RuntimeError(_FOURTH_ORDER)
+        return (None,) * 7
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensors:
+        raise RuntimeError(_FOURTH_ORDER)
 
 
 def _differentiate(node: Any, own: Work, wanted: Wanted) -> Tensors:

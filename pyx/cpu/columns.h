@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "math/dual.cuh"
+#include "math/curved.cuh"
 #include "simd.h"
 #include "storage.h"
 
@@ -14,23 +14,21 @@ namespace ngpnet::cpu {
 
 constexpr int tile_rows = 64;
 
-template <class S> constexpr bool is_dual = !is_same<S, float>;
+template <class S> constexpr bool has_tangents = n_parts_of<S> > 1;
 
-// One scalar for each row of a tile. Duals keep their values and their tangents in two parts.
+// One scalar for each row of a tile. Its parts lie one after another.
 template <class S> struct alignas(64) Column {
-  static constexpr int n_parts = is_dual<S> ? 2 : 1;
+  static constexpr int n_parts = n_parts_of<S>;
   static constexpr int pitch = n_parts * tile_rows;  // floats from one column to the next
 
   float parts[n_parts][tile_rows];
 
   NGPNET_FN S operator[](int row) const {
-    if constexpr (is_dual<S>) return {parts[0][row], parts[1][row]};
-    else return parts[0][row];
+    return make_scalar<n_parts>([&](int part) NGPNET_ALWAYS_INLINE { return parts[part][row]; });
   }
 
   NGPNET_FN void set(int row, S x) {
-    parts[0][row] = primal(x);
-    if constexpr (is_dual<S>) parts[1][row] = x.tangent;
+    for (int part = 0; part < n_parts; ++part) parts[part][row] = part_of(x, part);
   }
 };
 
@@ -46,11 +44,13 @@ struct FloatView {
   NGPNET_FN float* operator[](i64 column) const { return first + column * pitch; }
 };
 
-template <class S> NGPNET_FN FloatView values(Column<S>* columns) { return {columns->parts[0], Column<S>::pitch}; }
+template <class S> NGPNET_FN FloatView view_of(Column<S>* columns, int part) {
+  return {columns->parts[part], Column<S>::pitch};
+}
 
-// The tangents of duals, and the values of floats.
+template <class S> NGPNET_FN FloatView values(Column<S>* columns) { return view_of(columns, 0); }
 template <class S> NGPNET_FN FloatView highest_orders(Column<S>* columns) {
-  return {columns->parts[Column<S>::n_parts - 1], Column<S>::pitch};
+  return view_of(columns, n_parts_of<S> - 1);
 }
 
 // No call of `body(row)` may touch what another writes.

@@ -139,7 +139,7 @@ template <class S> class GridTile {
   void read_corners(const Grid& grid, const Level& level, const Column<S>* x) {
     cells.locate(grid, level, x);
     find_entries(grid, level, cells.origins, grid.n_corners(), entries.data());
-    if (is_dual<S> && !parameters.tangent) clear(corners.data(), grid.n_corners() * grid.n_features);
+    if (has_tangents<S> && !parameters.tangent) clear(corners.data(), grid.n_corners() * grid.n_features);
     read_entries(grid, level, parameters.flat, dtype, entries.data(), values(corners.data()));
     if (!parameters.tangent) return;
     read_entries(grid, level, parameters.tangent, Dtype::Float32, entries.data(), highest_orders(corners.data()));

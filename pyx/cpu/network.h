@@ -122,8 +122,8 @@ template <class S> class NetworkTile {
     return (source.layer < 0 ? encoded : results[source.layer].values.data()) + source.column;
   }
 
-  // Takes `count` of the matrix's columns, from `first` on. One product covers both parts of duals. The matrix's own
-  // tangent adds a second.
+  // Takes `count` of the matrix's columns, from `first` on. One product covers all parts of a scalar. The matrix's
+  // own tangent adds a second.
   void apply_matrix(const Layer& layer, int first, int count, bool transposed, Column<S>* input, Column<S>* result,
                     bool accumulate) const {
     const i64 offset = layer.weight_offset + first;
@@ -199,8 +199,8 @@ template <class S> class NetworkTile {
         }
       };
       Column<S>* input = values_of(source, encoded);
-      add_product(highest_orders(delta), values(input));
-      if (is_dual<S>) add_product(values(delta), highest_orders(input));
+      for (int part = 0; part < n_parts_of<S>; ++part)
+        add_product(view_of(delta, partner_part(part, n_parts_of<S>)), view_of(input, part));
       to.first += sum_width(source);
     }
     if (layer.bias_offset < 0) return;

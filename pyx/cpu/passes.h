@@ -87,7 +87,9 @@ inline Objective read_objective(const uint64_t* bindings) {
           {floats(BIND_VALUE_WEIGHTS), u32(bindings[BIND_VALUE_WEIGHT_BITS])},
           {floats(BIND_GRADIENT_WEIGHTS), u32(bindings[BIND_GRADIENT_WEIGHT_BITS])},
           {floats(BIND_EIKONAL_WEIGHTS), u32(bindings[BIND_EIKONAL_WEIGHT_BITS])},
-          i64(bindings[BIND_N])};
+          i64(bindings[BIND_N]),
+          floats(BIND_TARGET_LAPLACIAN),
+          {floats(BIND_LAPLACIAN_WEIGHTS), u32(bindings[BIND_LAPLACIAN_WEIGHT_BITS])}};
 }
 
 inline bool gradient(const Description& field, const uint64_t* bindings, Loss loss, Interruption::Poll poll) noexcept {

@@ -27,7 +27,7 @@ template <class S> class LevelSum {
   // `x` is the grid's inputs, and `gradient` that of the level's features.
   void add_tile(const Grid& grid, const Level& level, const Column<S>* x, const Column<S>* gradient, Rows rows,
                 u64 seed, float* table) {
-    const bool drawn = grid.stochastic && !is_dual<S>;
+    const bool drawn = grid.stochastic && !has_tangents<S>;
     const int n_corners = drawn ? 1 : grid.n_corners();
     if (drawn) draw_corners(grid, level, x, rows, seed);
     else cells.locate(grid, level, x);

@@ -15,7 +15,7 @@ struct Call {
   i64 n;
   Parameters parameters;
   const void *x, *ddx;          // [n, n_input_dims] of `input_dtype`
-  void* y;                      // [n, n_output_dims] of `output_dtype`; `double_backward` puts `ddy` here
+  void* y;                      // [n, n_output_dims] of `output_dtype`; the higher orders put `ddy` here
   const void *dy, *dy_tangent;  // likewise; the second may be null
   void* dx;                     // like `x`
   float* dparams;               // [n_params]
@@ -29,6 +29,11 @@ struct Call {
   // Or each output takes its turn.
   float* jacobian;  // [n, n_output_dims, n_input_dims]
   Interruption* interruption;
+  // Of a sweep on curved numbers. Their tangents are `u` and `v`, or without those two axes.
+  const void *u, *v;  // like `x`
+  int axes[2];
+  float *y_values, *y_slopes;  // [n, n_output_dims]: the first two parts of the result
+  const float* dy_slope;       // likewise, the second part of `dy`
 
   bool should_stop(int worker) const { return interruption && interruption->should_stop(worker); }
   bool wants_input_gradient() const { return dx || jacobian; }
@@ -40,9 +45,16 @@ struct Call {
 
 // Some rows of the input, with their tangents.
 template <class S> void load_inputs(const Description& field, const Call& call, Rows rows, Column<S>* x) {
-  if (is_dual<S> && !call.ddx) clear(x, field.n_input_dims);
+  if (has_tangents<S> && !call.ddx) clear(x, field.n_input_dims);
   load_rows(call.x, field.input_dtype, field.n_input_dims, rows, values(x));
   if (call.ddx) load_rows(call.ddx, field.input_dtype, field.n_input_dims, rows, highest_orders(x));
+  if constexpr (is_same<S, Curved<2>>) {
+    for (int k = 0; k < 2; ++k) {
+      const FloatView tangents = view_of(x, 1 + k);
+      if (call.u) load_rows(k == 0 ? call.u : call.v, field.input_dtype, field.n_input_dims, rows, tangents);
+      else std::fill_n(tangents[call.axes[k]], rows.count, 1.f);
+    }
+  }
 }
 
 template <class S> class FieldTile {
@@ -72,6 +84,10 @@ template <class S> class FieldTile {
     if (call.needs_features(field)) encoding.forward(x.data());
     Column<S>* y = network.forward(encoding.columns.data());
     if (call.y) store_rows(highest_orders(y), rows, field.n_output_dims, field.output_dtype, call.y);
+    if constexpr (is_same<S, Curved<2>>) {
+      if (call.y_values) store_rows(values(y), rows, field.n_output_dims, Dtype::Float32, call.y_values);
+      if (call.y_slopes) store_rows(view_of(y, 1), rows, field.n_output_dims, Dtype::Float32, call.y_slopes);
+    }
     if (call.jacobian) store_jacobian(rows);
     if (call.jacobian || !call.differentiates()) return 0;
 
@@ -86,6 +102,9 @@ template <class S> class FieldTile {
       load_rows(call.dy, field.output_dtype, field.n_output_dims, rows, values(seed));
       if (call.dy_tangent)
         load_rows(call.dy_tangent, field.output_dtype, field.n_output_dims, rows, highest_orders(seed));
+      if constexpr (is_same<S, Curved<2>>) {
+        if (call.dy_slope) load_rows(call.dy_slope, field.n_output_dims, rows, view_of(seed, 1));
+      }
     }
     backward(rows, network_sums);
     if (call.dx) store_rows(highest_orders(dx.data()), rows, field.n_input_dims, field.input_dtype, call.dx);

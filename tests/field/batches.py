@@ -20,6 +20,15 @@ class Batch:
     ddx: np.ndarray
     ddparams: np.ndarray
 
+    @property
+    def u(self):
+        return self.ddx
+
+    @property
+    def v(self):
+        """Another direction, which follows its row."""
+        return np.roll(self.ddx, 1, axis=1) * np.where(self.ddx < 0, 2, -0.5).astype(np.float32)
+
     def rows(self, index):
         return replace(self, x=self.x[index], dy=self.dy[index], ddx=self.ddx[index])
 

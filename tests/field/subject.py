@@ -59,6 +59,10 @@ class Subject:
         inputs = tangents if results == ("ddy",) else ("dy", *tangents)
         return self._call("double_backward", batch, inputs, results, **options)
 
+    def triple_backward(self, batch, results=("dx", "dparams", "ddy"), **options):
+        inputs = ("u", "v") if results == ("ddy",) else ("dy", "u", "v")
+        return self._call("triple_backward", batch, inputs, results, **options)
+
     def first_order(self, batch, **options):
         return self.forward(batch, **options) | self.backward(batch, **options)
 
@@ -72,11 +76,19 @@ class Subject:
         results = self.reference.double_backward(batch.x, batch.params, batch.dy, **options)
         return dict(zip(("dx", "dparams", "ddy"), results, strict=True))
 
+    def expected_third_order(self, batch, **options):
+        inputs = batch.x, batch.params, batch.dy, batch.u, batch.v
+        results = self.reference.triple_backward(*inputs, **options)
+        return dict(zip(("dx", "dparams", "ddy"), results, strict=True))
+
     def check_first_order(self, size, **drawing):
         self._check(self.first_order, self.expected_first_order, size, drawing)
 
     def check_second_order(self, size, **drawing):
         self._check(self.double_backward, self.expected_second_order, size, drawing)
+
+    def check_third_order(self, size, **drawing):
+        self._check(self.triple_backward, self.expected_third_order, size, drawing)
 
     def assert_close(self, results, expected):
         """Holds each result, each of its rows and each block of `dparams` to the tolerance."""

@@ -2,6 +2,7 @@
 
 Every formula also takes complex values and branches on real parts alone. A step along the
 imaginary axis then gives exact directional derivatives, which is how second order is computed.
+Third order is a central difference of that, within the same cells.
 """
 
 from tests.reference.field import ReferenceField

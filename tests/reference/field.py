@@ -8,12 +8,14 @@ from tests.reference.encodings import build_encoding, evaluate_padded, named_par
 from tests.reference.network import Network
 
 IMAGINARY_STEP = 1e-40
+REAL_STEP = 1e-8
 
 
 @dataclass(frozen=True)
 class Options:
     active_levels: int | None
     round_positions: bool
+    cells: dict | None  # evaluations that share this keep the first one's cells and roundings
 
 
 class ReferenceField:
@@ -53,6 +55,25 @@ class ReferenceField:
         y, pull_back = self._evaluate(_step(x, ddx), _step(params, ddparams), active_levels)
         return tuple(result.imag / IMAGINARY_STEP for result in (*pull_back(dy), y))
 
+    def triple_backward(self, x, params, dy, u, v, *, active_levels=None):
+        """`dx`, `dparams` and `ddy`: the central difference along `v` of the exact one along `u`.
+
+        That is good to about 1e-8 of the latter, and a result that is all below this is zero.
+        """
+        x, v, cells = _widen(x), _widen(v), {}
+        step = REAL_STEP / max(abs(v).max(initial=0), 1e-300)
+
+        def along_u(offset):
+            y, pull_back = self._evaluate(_step(x + offset * v, u), params, active_levels, cells)
+            return [result.imag / IMAGINARY_STEP for result in (*pull_back(dy), y)]
+
+        def slope(after, before):
+            is_rounding = np.linalg.norm(after - before) <= 1e-14 * np.linalg.norm(after)
+            return (after - before) / (2 * step) * (not is_rounding)
+
+        self._evaluate(x, params, active_levels, cells)
+        return tuple(map(slope, along_u(step), along_u(-step)))
+
     def kink_clearance(self, x, params, noise, *, active_levels=None):
         """How far each row is from a jump in the gradient; see `Network.kink_clearance`."""
         if not self.network or not self.network.has_kinks:
@@ -60,15 +81,16 @@ class ReferenceField:
         encoded, _ = self._encode(_widen(x), params, active_levels)
         return self.network.kink_clearance(encoded, _widen(params[: self.n_network_params]), noise)
 
-    def _encode(self, x, params, active_levels):
-        options = Options(active_levels, self.round_positions)
+    def _encode(self, x, params, active_levels, cells=None):
+        options = Options(active_levels, self.round_positions, cells)
         tables = params[self.n_network_params :]
         return evaluate_padded(self.encoding, self._encoded_width, x, tables, options)
 
-    def _evaluate(self, x, params, active_levels):
+    def _evaluate(self, x, params, active_levels, cells=None):
         x, params = _widen(x), _widen(params)
+        params = params.astype(np.result_type(x, params))
         assert x.shape[1:] == (self.n_input_dims,) and params.shape == (self.n_params,)
-        y, pull_encoding = self._encode(x, params, active_levels)
+        y, pull_encoding = self._encode(x, params, active_levels, cells)
         if self.network:
             y, pull_network = self.network.evaluate(y, params)
 

@@ -101,9 +101,11 @@ class Grid:
             inside = (x.real > 0) & (x.real < 1)
         position = level.scales * np.where(inside, x, np.clip(x.real, 0, 1))
         position = position + (0 if self.aligned else 0.5)
-        if options.round_positions:
-            position = position - position.real + position.real.astype(np.float32)
-        floor = np.floor(position.real)
+        exact = position.real
+        rounded = exact.astype(np.float32).astype(float) if options.round_positions else exact
+        if options.cells is not None:
+            exact, rounded = options.cells.setdefault(id(level), (exact, rounded))
+        position, floor = position - exact + rounded, np.floor(rounded)
         cell, r = floor.astype(np.int32).view(np.uint32), position - floor
         if self.interpolation == "nearest":
             yield self.entries(level, cell), np.ones_like(r), np.zeros_like(r)

@@ -1,4 +1,4 @@
-"""A field's Jacobian, and the weighted losses on its values and on that."""
+"""A field's Jacobian and Hessian, and the weighted losses on its values and on those."""
 
 import numpy as np
 
@@ -9,6 +9,25 @@ def jacobian(field, x, params, **options):
     """`[n, outputs, inputs]`."""
     seeds = (np.tile(unit, (len(x), 1)) for unit in np.eye(field.n_output_dims))
     return np.stack([field.backward(x, params, dy, **options)[0] for dy in seeds], axis=1)
+
+
+def hessian(field, x, params, **options):
+    """`[n, outputs, inputs, inputs]`."""
+    axes, dy = _axes(x), np.zeros((len(x), field.n_output_dims))
+    rows = [[field.triple_backward(x, params, dy, u, v, **options)[2] for v in axes] for u in axes]
+    return np.transpose(rows, (2, 3, 0, 1))
+
+
+def laplacian_term(field, params, x, target, weights, **options):
+    """The term and its gradient."""
+
+    def summed(dy, result):
+        return sum(field.triple_backward(x, params, dy, u, u, **options)[result] for u in _axes(x))
+
+    laplacian = summed(np.zeros((len(x), field.n_output_dims)), 2)
+    weights = np.broadcast_to(weights, len(x)).astype(float)[:, None] / laplacian.size
+    error = np.where(weights != 0, laplacian - np.reshape(target, laplacian.shape), 0)
+    return np.sum(weights * error**2), summed(2 * weights * error, 1)
 
 
 def objective(field, params, loss, x, target, target_gradient, weights, pdf=None, **options):
@@ -33,6 +52,10 @@ def objective(field, params, loss, x, target, target_gradient, weights, pdf=None
         seed = np.tile(unit, (len(x), 1))
         dparams += field.double_backward(x, params, seed, ddx=dg[:, output], **options)[1]
     return terms, dparams
+
+
+def _axes(x):
+    return [np.tile(unit, (len(x), 1)) for unit in np.eye(x.shape[1])]
 
 
 def _rows(array, rows):

@@ -15,12 +15,12 @@ template <int Width, int Parts> struct FloatColumns {
   float* data;
 
   NGPNET_FN S get(int row, int column) const {
-    return make_scalar<Parts>(at(0, row, column), at(Parts - 1, row, column));
+    return make_scalar<Parts>([&](int part) { return at(part, row, column); });
   }
 
   NGPNET_FN void set(int row, int column, S value) const {
-    at(0, row, column) = primal(value);
-    if constexpr (Parts == 2) at(1, row, column) = value.tangent;
+    NGPNET_UNROLL
+    for (int part = 0; part < Parts; ++part) at(part, row, column) = part_of(value, part);
   }
 
   template <int First, int Count> NGPNET_FN void fill(float value) const {
@@ -67,7 +67,9 @@ template <class Config> struct Assemble : RowwiseKernel<Config> {
         if constexpr (Config::copies_features) {
           const auto& features = this->encoder.gathered.features;
           values[0] = to_sums(features.values.template load<piece>(rows, first));
-          if constexpr (Encoding::parts == 2) values[1] = to_sums(features.tangents.template load<piece>(rows, first));
+          NGPNET_UNROLL
+          for (int part = 1; part < Encoding::parts; ++part)
+            values[part] = to_sums(features.tangents[part - 1].template load<piece>(rows, first));
         } else if constexpr (Config::copies_inputs) {
           using Input = typename Encoding::Input;
           const auto& inputs = this->encoder.inputs;

@@ -98,13 +98,18 @@ template <> struct MapChain<Unmapped> {
   }
 };
 
-// The field's input, and with two parts its tangent. `first` counts among the results of `Map`.
+// The field's input, and its tangents. `first` counts among the results of `Map`.
 template <class Encoding> struct Inputs {
   using S = Scalar<Encoding::parts>;
-  RowMajor<typename Encoding::Input, Encoding::n_inputs> x, ddx;
+  RowMajor<typename Encoding::Input, Encoding::n_inputs> x, ddx, u, v;
+  int axes[3];  // the tangents of curved numbers that move `along_axes`, in place of u and v
 
   NGPNET_FN S at(int row, int input) const {
-    return make_scalar<Encoding::parts>(widen(x.at(row, input)), Encoding::has_ddx ? widen(ddx.at(row, input)) : 0.f);
+    return make_scalar<Encoding::parts>([&](int part) {
+      if (part == 0) return widen(x.at(row, input));
+      if (part == Encoding::parts - 1) return Encoding::has_ddx ? widen(ddx.at(row, input)) : 0.f;
+      return Encoding::along_axes ? float(input == axes[part - 1]) : widen((part == 1 ? u : v).at(row, input));
+    });
   }
 
   template <class Map, int N> NGPNET_FN void load(int row, int first, S (&point)[N]) const {

@@ -68,7 +68,7 @@ template <class Encoding, bool Held = slopes_fit<Encoding>> struct RowSlopes {
           tangents[f] += slope<Grid>(l, d, f) * (is_even ? moved[d] : moved[d] * Grid::level(l).scale(d));
         if (is_even) tangents[f] *= Grid::level(l).scale(0);
       }
-      gathered.features.tangents.store_row(row, Grid::feature_column + l * Grid::n_features, tangents);
+      gathered.features.tangents[0].store_row(row, Grid::feature_column + l * Grid::n_features, tangents);
     });
   }
 
@@ -83,7 +83,8 @@ template <class Encoding, bool Held = slopes_fit<Encoding>> struct RowSlopes {
     const u32 word = Held ? words[word_column] : *gathered.slopes.values.word(row, word_column);
     float value = float_from_bits(word);
     if constexpr (!is_float<T>) value = column % 2 ? unpack_pair<T>(word)[1] : unpack_pair<T>(word)[0];
-    return make_scalar<Encoding::parts>(value, Encoding::parts == 2 ? gathered.slopes.tangents.at(row, column) : 0.f);
+    return make_scalar<Encoding::parts>(
+        [&](int part) { return part == 0 ? value : gathered.slopes.tangents[part - 1].at(row, column); });
   }
 
   template <class Grid, int Stride, class Visit> static NGPNET_FN void for_each_level(int first, const Visit& visit) {

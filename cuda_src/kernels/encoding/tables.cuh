@@ -93,29 +93,33 @@ template <class P, int Parts, bool HasTangent> struct Tables {
     load_run<Aligned>(params + first, value);
     if constexpr (HasTangent) load_run<Aligned>(ddparams + first, tangent);
     round_to_precision<T, P>(value);
-    for (int f = 0; f < N; ++f) run[f] = make_scalar<Parts>(value[f], tangent[f]);
+    for (int f = 0; f < N; ++f)
+      run[f] = make_scalar<Parts>([&](int part) { return part == 0 ? value[f] : tangent[f]; });
   }
 
   static NGPNET_FN S from_neighbour(S x) {
-    if constexpr (Parts == 1) return shuffle_xor(x, 1);
-    else return {shuffle_xor(x.value, 1), shuffle_xor(x.tangent, 1)};
+    return make_scalar<Parts>([&](int part) { return shuffle_xor(part_of(x, part), 1); });
   }
 };
 
 // Columns of values in T, and of their tangents in float.
 template <class T, int Width, int Parts> struct JetArray {
   TiledArray<T, Width> values;
-  TiledArray<float, Width> tangents;
+  LaterParts<TiledArray<float, Width>, Parts> tangents;
 
   NGPNET_FN Scalar<Parts> at(int row, int column) const {
-    return make_scalar<Parts>(widen(values.at(row, column)), Parts == 2 ? tangents.at(row, column) : 0.f);
+    return make_scalar<Parts>(
+        [&](int part) { return part == 0 ? widen(values.at(row, column)) : tangents[part - 1].at(row, column); });
   }
 
   template <int N> NGPNET_FN void store_row(int row, int column, const Scalar<Parts> (&run)[N]) const {
-    float value[N], tangent[N];
-    for (int i = 0; i < N; ++i) value[i] = primal(run[i]), tangent[i] = highest_order(run[i]);
-    values.store_row(row, column, value);
-    if constexpr (Parts == 2) tangents.store_row(row, column, tangent);
+    NGPNET_UNROLL
+    for (int part = 0; part < Parts; ++part) {
+      float own[N];
+      for (int i = 0; i < N; ++i) own[i] = part_of(run[i], part);
+      if (part == 0) values.store_row(row, column, own);
+      else tangents[part - 1].store_row(row, column, own);
+    }
   }
 };
 

@@ -11,6 +11,7 @@ namespace ngpnet {
 template <int Parts> using JetScale = Jet<RowScale, Parts>;
 
 template <int N, int Parts> NGPNET_FN Jet<Sums<N>, Parts> true_values(Jet<Sums<N>, Parts> x, JetScale<Parts> scale) {
+  NGPNET_UNROLL
   for (int part = 0; part < Parts; ++part) x[part] = scaled(x[part], scale[part]);
   return x;
 }
@@ -58,10 +59,11 @@ template <class Config> struct Boundary {
   // With an `input_width`, these two are the caller's x and ddx.
   template <int Padding> using Input = PaddedInput<typename Config::Input, Config::input_width, Padding>;
   Choose<Config::input_width == 0, AnyArray<is_hidden, T, Config::width>, Input<1>> values;
-  Choose<Config::input_width == 0, ScaledArray<Tangent, Config::width, is_hidden>,
-         ScaledArray<float, Config::width, false, Input<0>>>
-      tangents;
-  AnyArray<is_hidden, float, Config::width> inputs[parts];
+  using Tangents = Choose<Config::input_width == 0, ScaledArray<Tangent, Config::width, is_hidden>,
+                          ScaledArray<float, Config::width, false, Input<0>>>;
+  LaterParts<Tangents, parts> tangents;
+  AnyArray<is_hidden, float, Config::width> inputs[least(parts, 2)];
+  LaterParts<ScaledArray<T, Config::width, is_hidden>, parts> input_tangents;  // of curved numbers, not `inputs[1]`
   SignBits<Config::width> signs;
   // By the activation's input. Those of the encoding are float, for the grid's sums.
   ScaledArray<typename Config::GradientType, Config::gradient_width, is_hidden> gradients[parts];
@@ -84,7 +86,13 @@ template <class Config> struct Boundary {
     if constexpr (parts == 2) {
       if constexpr (keeps_inputs) inputs[1].store(rows, first_column, to_operand<float>(z[1]));
       for_each_element<N>([&](int j, int h, int e) { z[1].at[j][h][e] *= slope(kept[0].at[j][h][e]); });
-      tangents.store(rows, first_column, z[1], {});
+      tangents[0].store(rows, first_column, z[1], {});
+    } else if constexpr (parts > 2) {
+      if constexpr (keeps_inputs) store_later_parts(input_tangents, rows, first_column, z);
+      assign(z, [&](int j, int h, int e) {
+        return activate<activation>(element(z, j, h, e), Config::activation_parameter);
+      });
+      store_later_parts(tangents, rows, first_column, z);
     }
   }
 
@@ -92,10 +100,11 @@ template <class Config> struct Boundary {
   template <int N>
   NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale) const {
     if constexpr (activation != Activation::None) {
-      constexpr int curved_parts = is_piecewise_linear(activation) ? 1 : parts;
-      Jet<Sums<N>, curved_parts> kept;
-      for (int part = 0; part < curved_parts; ++part) kept[part] = load_kept<N>(rows, first_column, part);
-      if constexpr (curved_parts == 2) p = true_values(p, scale), scale = {};
+      constexpr int kept_parts = is_piecewise_linear(activation) ? 1 : parts;
+      Jet<Sums<N>, kept_parts> kept;
+      NGPNET_UNROLL
+      for (int part = 0; part < kept_parts; ++part) kept[part] = load_kept<N>(rows, first_column, part);
+      if constexpr (kept_parts > 1) p = true_values(p, scale), scale = {};
       assign(p, [&](int j, int h, int e) { return slope(element(kept, j, h, e)) * element(p, j, h, e); });
     }
     if constexpr (Config::dx_width > 0) {
@@ -106,9 +115,11 @@ template <class Config> struct Boundary {
     } else {
       if constexpr (Config::adds) {
         p = true_values(p, scale), scale = {};
+        NGPNET_UNROLL
         for (int part = 0; part < parts; ++part)
           add(p[part], gradients[part].template fetch<N>(rows, first_column).true_values());
       }
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) gradients[part].store(rows, first_column, p[part], scale[part]);
     }
   }
@@ -117,8 +128,13 @@ template <class Config> struct Boundary {
   template <int N, int Parts> NGPNET_FN void prefetch_kept(Rows rows, int first_column) const {
     if constexpr (keeps_signs) signs.prefetch(rows);
     if constexpr (reads_outputs) values.template prefetch<N>(rows, first_column);
-    if constexpr (reads_outputs && Parts == 2) tangents.array.template prefetch<N>(rows, first_column);
-    for (int part = 0; keeps_inputs && part < Parts; ++part) inputs[part].template prefetch<N>(rows, first_column);
+    if constexpr (keeps_inputs) inputs[0].template prefetch<N>(rows, first_column);
+    NGPNET_UNROLL
+    for (int part = 1; part < Parts; ++part) {
+      if constexpr (reads_outputs) tangents[part - 1].array.template prefetch<N>(rows, first_column);
+      if constexpr (keeps_inputs && parts == 2) inputs[1].template prefetch<N>(rows, first_column);
+      if constexpr (keeps_inputs && parts > 2) input_tangents[part - 1].array.template prefetch<N>(rows, first_column);
+    }
   }
 
   // What a reverse sweep that starts here will read.
@@ -129,13 +145,21 @@ template <class Config> struct Boundary {
   template <int Threads> NGPNET_FN void finish() const {}
 
  private:
+  template <class Arrays, int N>
+  static NGPNET_FN void store_later_parts(const Arrays& to, Rows rows, int first_column, const Jet<Sums<N>, parts>& x) {
+    NGPNET_UNROLL
+    for (int part = 1; part < parts; ++part) to[part - 1].store(rows, first_column, x[part], {});
+  }
+
   // One part of what tells the slope.
   template <int N> NGPNET_FN Sums<N> load_kept(Rows rows, int first_column, int part) const {
     if constexpr (keeps_signs) return signs.template load<N>(rows, first_column);
-    else if constexpr (keeps_inputs) return to_sums(inputs[part].template load<N>(rows, first_column));
-    else if constexpr (!reads_outputs) return {};
+    else if constexpr (!keeps_inputs && !reads_outputs) return {};
+    else if (keeps_inputs && (part == 0 || parts == 2))
+      return to_sums(inputs[part].template load<N>(rows, first_column));
+    else if (keeps_inputs) return input_tangents[part - 1].template fetch<N>(rows, first_column).true_values();
     else if (part == 0) return to_sums(values.template load<N>(rows, first_column));
-    else return tangents.template fetch<N>(rows, first_column).true_values();
+    else return tangents[part - 1].template fetch<N>(rows, first_column).true_values();
   }
 
   template <class S> static NGPNET_FN S slope(S kept) {

@@ -55,6 +55,9 @@ template <class Config> struct Gemm {
   static constexpr int first_wanted = Config::first_wanted;
   using Weights = Choose<is_float<T>, SplitWeights<slice, reverses>, PlainWeights<T, slice, reverses>>;
   using Fetched = ScaledOperand<T, piece>;
+  // Curved numbers' sums leave registers for just one operand in flight, so their parts take turns.
+  static constexpr bool takes_turns = parts > 2;
+  static constexpr int in_flight = takes_turns ? 1 : parts, first_fetched = takes_turns ? first_wanted : 0;
 
   Batch batch;
   bool backwards;
@@ -74,9 +77,9 @@ template <class Config> struct Gemm {
     else sync_block();
 
     const int step = splits * threads / 2;
-    Jet<Fetched, parts> ahead = {};
-    for (int part = 0; part < parts && n > 0; ++part)
-      ahead[part] = fetch(team.rows_at((split + team.index * splits) * tile_rows, n, backwards), 0, part);
+    Jet<Fetched, in_flight> ahead = {};
+    for (int i = 0; i < in_flight && n > 0; ++i)
+      ahead[i] = fetch(team.rows_at((split + team.index * splits) * tile_rows, n, backwards), 0, first_fetched + i);
     for (int first = split * tile_rows; first < n; first += step) {
       const int team_first = first + team.index * splits * tile_rows;
       // Restaging takes the whole block, so then a team without rows goes through the motions.
@@ -96,13 +99,17 @@ template <class Config> struct Gemm {
           constexpr int part = decltype(index)::value;
           constexpr bool meets_weights = part >= first_wanted, meets_tangents = part == 0 && Config::has_ddparams;
           if constexpr (meets_weights || meets_tangents) {
-            const auto x = operand(ahead[part], scale[part], part);
-            ahead[part] = k + piece < summed ? fetch(rows, k + piece, part) : fetch(next, 0, part);
+            constexpr int following = takes_turns ? first_wanted : part;  // in the next piece
+            Fetched& slot = ahead[part % in_flight];
+            const auto x = operand(slot, scale[part], part);
+            if constexpr (takes_turns && part + 1 < parts) slot = fetch(rows, k, part + 1);
+            else slot = k + piece < summed ? fetch(rows, k + piece, following) : fetch(next, 0, following);
             if constexpr (meets_weights) weights(0, k % depth).template multiply<Engine>(sums[part], x);
             if constexpr (meets_tangents) weights(1, k % depth).template multiply<Engine>(by_tangent_weights, x);
+            if constexpr (takes_turns) Engine::template wait<0>(sums[part]);
           }
         });
-        for (int part = first_wanted; part < parts; ++part) Engine::template wait<0>(sums[part]);
+        for (int part = first_wanted; part < parts && !takes_turns; ++part) Engine::template wait<0>(sums[part]);
         if constexpr (Config::has_ddparams) Engine::template wait<0>(by_tangent_weights);
       }
 
@@ -172,11 +179,12 @@ template <class Config> struct Gemm {
 
   NGPNET_FN JetScale<parts> source_scale(Rows rows) const {
     JetScale<parts> scale = {};
+    NGPNET_UNROLL
     for (int part = reverses ? 0 : 1; part < parts; ++part) {
       scale[part] = both_rows(is_half<T> ? lowest_exponent : 0);
       for_each_term([&](auto, const auto& given) {
         const auto& source = given.source;
-        if constexpr (!reverses) scale[part] = covering(scale[part], source.tangents.scale(rows));
+        if constexpr (!reverses) scale[part] = covering(scale[part], source.tangents[part - 1].scale(rows));
         else scale[part] = covering(scale[part], source.gradients[part].scale(rows));
       });
     }
@@ -193,8 +201,8 @@ template <class Config> struct Gemm {
         x = source.gradients[part].template fetch<piece>(rows, column);
       } else if (part == 0) {
         x.values = source.values.template load<piece>(rows, column);
-      } else if constexpr (parts == 2) {
-        x = source.tangents.template fetch<piece>(rows, column);
+      } else if constexpr (parts > 1) {
+        x = source.tangents[part - 1].template fetch<piece>(rows, column);
       }
     });
     return x;
@@ -202,7 +210,7 @@ template <class Config> struct Gemm {
 
   static NGPNET_FN auto operand(const Fetched& x, RowScale scale, int part) {
     if constexpr (is_float<T>) return SplitRows(x.values);
-    else return reverses || part == 1 ? x.under(scale) : x.values;
+    else return reverses || part > 0 ? x.under(scale) : x.values;
   }
 
   // The blocks of all slices are at about the same rows, so one of them fetches the operands for all.
@@ -212,10 +220,11 @@ template <class Config> struct Gemm {
     if (block_index() % slices != 0) return;
     if constexpr (!reverses && Target::is_head) target.prefetch(next);
     for_each_term([&](auto, const auto& given) {
+      NGPNET_UNROLL
       for (int part = Config::has_ddparams ? 0 : first_wanted; part < parts; ++part) {
         if constexpr (reverses) given.source.gradients[part].array.prefetch(next);
         else if (part == 0) given.source.values.prefetch(next);
-        else given.source.tangents.array.prefetch(next);
+        else given.source.tangents[part - 1].array.prefetch(next);
       }
     });
   }
@@ -225,6 +234,7 @@ template <class Config> struct Gemm {
       constexpr int c = decltype(first)::value, n = decltype(width)::value;
       if (c >= stride && block_index() % slices < slices - 1) return;
       Jet<Sums<n>, parts> group;
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) group[part] = columns_of<c, n>(sums[part]);
       if constexpr (reverses) target.pull(rows, first_column() + c, group, scale);
       else target.put(rows, first_column() + c, group);

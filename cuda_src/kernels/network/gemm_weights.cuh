@@ -32,20 +32,20 @@ template <class Config> struct GemmWeights {
     Gradient sums;
     RunningExponent<T> running;
 
-    // Part k of the gradient meets the other part of the input: d^T a, or d^T a' + d'^T a.
+    // Each part of the gradient meets its partner in the input: d^T a, or d^T a' + d'^T a, and so on.
     ScaledOperand<T, outs> d;
     ScaledOperand<T, ins> a;
     const auto fetch = [&](int first, int part) {
       const Rows rows = team.rows_at(first, n, backwards);
       d = exit.gradients[part].template fetch<outs>(rows, first_out);
       if (part == parts - 1) a = {input.values.template load<ins>(rows, first_in)};
-      else if constexpr (parts == 2) a = input.tangents.template fetch<ins>(rows, first_in);
+      else if constexpr (parts > 1) a = tangents_for(part).template fetch<ins>(rows, first_in);
     };
     const auto prefetch = [&](int first, int part) {
       const Rows rows = team.rows_at(first, n, backwards);
       if (first_in == 0) exit.gradients[part].array.template prefetch<outs>(rows, first_out);
       if (first_out == 0 && part == parts - 1) input.values.template prefetch<ins>(rows, first_in);
-      else if (first_out == 0) input.tangents.array.template prefetch<ins>(rows, first_in);
+      else if (first_out == 0) tangents_for(part).array.template prefetch<ins>(rows, first_in);
     };
     const int step = splits * Team::rows;
     if (split * Team::rows < n) fetch(split * Team::rows, 0);
@@ -64,7 +64,7 @@ template <class Config> struct GemmWeights {
         // The next operands arrive while these are multiplied, and the ones after them reach L2.
         if (part + 1 < parts) fetch(first, part + 1);
         else if (first + step < n) fetch(first + step, 0);
-        prefetch(first + 2 / parts * step, part);
+        prefetch(first + divide_up(2, parts) * step, part);
         team.sync();
         add(sums, team.warp, meets_values && first_in == 0);
       }
@@ -75,6 +75,8 @@ template <class Config> struct GemmWeights {
   }
 
  private:
+  NGPNET_FN const auto& tangents_for(int part) const { return input.tangents[partner_part(part, parts) - 1]; }
+
   // Shared memory: 128 bytes for the team's exponents, then its rows of the gradient and of the input.
   template <int N> static NGPNET_FN auto matrix_after(int columns) {
     char* const data = shared_memory() + 128 + Team::rows * columns * sizeof(T);

@@ -19,11 +19,13 @@ template <class Config> struct Head {
   static constexpr bool is_head = true;
   static constexpr bool needs_values = Config::needs_values;  // or else the last layer's product can be left out
 
-  RowMajor<typename Config::Output, n_outputs> result;        // y, or with two parts ddy; read if `Config::has_result`
-  RowMajor<typename Config::Given, n_outputs> given;          // dy, or the target
-  RowMajor<typename Config::Given, n_outputs> given_tangent;  // of dy, with two parts; may be null
-  RowMajor<float, n_outputs> pdf;                             // may be null
-  RowMajor<float, 1> upstream_tangent;                        // Upstream::One with two parts
+  template <class T> using Array = RowMajor<T, n_outputs, 0, Config::pitch>;
+  Array<typename Config::Output> result;                            // y, or else ddy; read if `Config::has_result`
+  LaterParts<Array<float>, parts> lower_results;                    // the parts before that; may be null
+  Array<typename Config::Given> given;                              // dy, or the target
+  LaterParts<Array<typename Config::Given>, parts> given_tangents;  // of dy; may be null
+  RowMajor<float, n_outputs> pdf;                                   // may be null
+  RowMajor<float, 1> upstream_tangent;                              // Upstream::One with two parts
   ScaledArray<typename Config::GradientType, Config::gradient_width, Config::is_hidden> gradients[parts];  // by `put`
   int output;          // of Upstream::One
   RowWeights weights;  // of the loss, with `Config::weighs`
@@ -33,7 +35,7 @@ template <class Config> struct Head {
 
   NGPNET_FN void prefetch(Rows rows) const {
     if constexpr (upstream == Upstream::Given || upstream == Upstream::Loss) given.prefetch(rows);
-    if (given_tangent.data) given_tangent.prefetch(rows);
+    if (parts == 2 && given_tangents[0].data) given_tangents[0].prefetch(rows);
   }
 
   // Separate from `apply`, so that the loads can be issued long before it.
@@ -87,13 +89,21 @@ template <class Config> struct Head {
   NGPNET_FN Jet<Sums<N>, parts> apply_run(Run, Rows rows, int first_column, Jet<Sums<N>, parts> z, Sums<N> fetched) {
     const Jet<Sums<N>, parts> y = Run::values(z);
     if constexpr (Config::stores) Run::of(result).store(rows, first_column, y[parts - 1]);
+    NGPNET_UNROLL
+    for (int part = 0; part < parts - 1; ++part) {
+      if (lower_results[part].data) Run::of(lower_results[part]).store(rows, first_column, y[part]);
+    }
     if constexpr (upstream == Upstream::Loss) fetched = loss_gradient<Run>(rows, first_column, y[0], fetched);
-    Sums<N> tangent = {};
-    if (given_tangent.data) tangent = Run::of(given_tangent).template load<N>(rows, first_column);
+    Jet<Sums<N>, parts> seed = {fetched};
+    NGPNET_UNROLL
+    for (int part = 1; part < parts; ++part) {
+      const auto& array = given_tangents[part - 1];
+      if (array.data) seed[part] = Run::of(array).template load<N>(rows, first_column);
+    }
     assign(z, [&](int j, int h, int e) {
-      const float own = fetched.at[j][h][e];
-      Scalar<parts> gradient =
-          upstream == Upstream::One ? make_scalar<parts>(1.f, own) : make_scalar<parts>(own, tangent.at[j][h][e]);
+      Scalar<parts> gradient = element(seed, j, h, e);
+      if constexpr (upstream == Upstream::One)
+        gradient = make_scalar<parts>([&](int part) { return part == 0 ? 1.f : fetched.at[j][h][e]; });
       if constexpr (!Run::is_linear) gradient = Run::slope(element(z, j, h, e)) * gradient;
       const bool is_picked =
           upstream != Upstream::One || n_outputs == 1 || first_column + column_of_lane(j, e) + Run::shift == output;

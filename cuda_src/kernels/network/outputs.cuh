@@ -14,7 +14,8 @@ template <class Layer, class Output> struct OutputRun {
   static constexpr bool is_linear = Layer::activation == Activation::None && Output::activation == Activation::None;
 
   // Their part of one of the caller's arrays, under the layer's numbers for the columns.
-  template <class T, int Width> static NGPNET_FN RowMajor<T, end, begin, Width> of(RowMajor<T, Width> all) {
+  template <class T, int Width, int Pitch>
+  static NGPNET_FN RowMajor<T, end, begin, Pitch> of(RowMajor<T, Width, 0, Pitch> all) {
     return {all.data + shift};
   }
 

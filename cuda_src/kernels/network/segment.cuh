@@ -184,7 +184,7 @@ template <class Config> struct Segment {
       for_each_index<n_inputs>([&](auto index) {
         const auto& input = kernel.inputs.template at<decltype(index)::value>();
         if constexpr (!Config::encodes && !Config::loads_ahead) input.values.prefetch(next);
-        if constexpr (parts == 2) input.tangents.array.prefetch(next);
+        if constexpr (parts == 2) input.tangents[0].array.prefetch(next);
       });
       if constexpr (Config::reverses) {
         for_each_index<n_layers>([&](auto index) {

@@ -50,7 +50,7 @@ template <class Boundary, int N> struct StoredActivations {
 
   NGPNET_FN void load(const Boundary& boundary, Rows rows) {
     values = boundary.values.template load<N>(rows, 0, Readers::One);
-    if constexpr (Boundary::parts == 2) tangents = boundary.tangents.template fetch<N>(rows, 0);
+    if constexpr (Boundary::parts == 2) tangents = boundary.tangents[0].template fetch<N>(rows, 0);
   }
 
   NGPNET_FN RowScale fitting_tangent_scale() const {

@@ -1,5 +1,5 @@
 // What each row adds to a grid's table gradient: to each corner of its cell, the corner's weight
-// times the gradient by the features. On duals, the tangent of that product.
+// times the gradient by the features. With several parts, the last part of that product.
 #pragma once
 
 #include "kernels/encoding/tables.cuh"
@@ -60,12 +60,14 @@ template <class Config> struct Scatter {
     using Run = Vector<typename Encoding::Input, R * width>;
     const bool is_aligned =
         is_aligned_for<Run>(inputs.x.data) && (!Encoding::has_ddx || is_aligned_for<Run>(inputs.ddx.data));
-    if (R > 1 && width <= D + 1 && is_aligned && first + R <= n) {
+    if (R > 1 && parts <= 2 && width <= D + 1 && is_aligned && first + R <= n) {
       const Run x = *reinterpret_cast<const Run*>(&inputs.x.at(first, 0));
       const Run ddx = Encoding::has_ddx ? *reinterpret_cast<const Run*>(&inputs.ddx.at(first, 0)) : Run{};
       NGPNET_UNROLL
       for (int r = 0; r < R; ++r) {
-        const auto read = [&](int i) { return make_scalar<parts>(widen(x[r * width + i]), widen(ddx[r * width + i])); };
+        const auto read = [&](int i) {
+          return make_scalar<parts>([&](int part) { return widen((part == 0 ? x : ddx)[r * width + i]); });
+        };
         MapChain<Map>::evaluate(read, consecutive<D>(Grid::first_input), points[r]);
       }
     } else {
@@ -78,8 +80,10 @@ template <class Config> struct Scatter {
     const auto load = [&](const auto& array) {
       return *reinterpret_cast<const Vector<float, R>*>(array.word(first, Grid::column + l * F + feature));
     };
-    const Vector<float, R> values = load(gradients.values), tangents = parts == 2 ? load(gradients.tangents) : values;
-    for (int r = 0; r < R; ++r) run[r] = make_scalar<parts>(values[r], tangents[r]);
+    Vector<float, R> loaded[parts] = {load(gradients.values)};
+    NGPNET_UNROLL
+    for (int part = 1; part < parts; ++part) loaded[part] = load(gradients.tangents[part - 1]);
+    for (int r = 0; r < R; ++r) run[r] = make_scalar<parts>([&](int part) { return loaded[part][r]; });
   }
 
   NGPNET_FN Cell<D, S> cell(int row, const S (&point)[D], const Level& level) const {
@@ -95,6 +99,15 @@ template <class Config> struct Scatter {
   static NGPNET_FN float magnitude(S gradient, const S (&point)[D], const Level& level) {
     if constexpr (parts == 1) {
       return fabsf(gradient);
+    } else if constexpr (parts > 2) {
+      // The steepest curvature would be far too coarse a bound. So this takes the cell's own weights, of which an
+      // axis has two, with opposite tangents.
+      const Cell<D, S> cell = locate<Grid>(point, level);
+      S bound = S::of([&](int part) { return fabsf(gradient.part[part]); });
+      NGPNET_UNROLL
+      for (int d = 0; d < D; ++d)
+        bound = bound * S::of([&](int part) { return part == 0 ? 1.f : 2.f * fabsf(cell.weight[d].part[part]); });
+      return highest_order(bound);
     } else {
       float distance = 0.f;
       for (int d = 0; d < D; ++d) distance += fabsf(point[d].tangent * (Level::is_even ? 1.f : level.scale(d)));
