@@ -22,7 +22,7 @@ size_t arguments_size(void) { return sizeof(NgpnetArguments); }
 int set(NgpnetArguments* arguments, const char* name, intptr_t value) {
   SET(size, size_t) SET(n, int64_t) SET(row_limit, void*) SET(stream, void*)
   SET(x, void*) SET(params, void*) SET(dy, void*) SET(ddx, void*) SET(ddparams, void*)
-  SET(y, void*) SET(dx, void*) SET(dparams, void*) SET(ddy, void*)
+  SET(y, void*) SET(dx, void*) SET(dparams, void*) SET(ddy, void*) SET(u, void*) SET(v, void*)
   SET(saved, void*) SET(saved_bytes, size_t) SET(workspace, void*) SET(workspace_bytes, size_t)
   SET(seed, uint64_t) SET(accumulate, int32_t) SET(limit_levels, int32_t) SET(active_levels, int64_t)
   return 0;
@@ -31,6 +31,7 @@ int set(NgpnetArguments* arguments, const char* name, intptr_t value) {
 int forward(const NgpnetApi* api, NgpnetArguments* call) { return api->forward(api->field, call); }
 int backward(const NgpnetApi* api, NgpnetArguments* call) { return api->backward(api->field, call); }
 int double_backward(const NgpnetApi* api, NgpnetArguments* call) { return api->double_backward(api->field, call); }
+int triple_backward(const NgpnetApi* api, NgpnetArguments* call) { return api->triple_backward(api->field, call); }
 int saved_bytes(const NgpnetApi* api, int64_t n, size_t* bytes) { return api->saved_bytes(api->field, n, bytes); }
 int workspace_bytes(const NgpnetApi* api, int64_t n, size_t* size) { return api->workspace_bytes(api->field, n, size); }
 const char* last_error(const NgpnetApi* api) { return api->last_error(); }

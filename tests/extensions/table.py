@@ -65,6 +65,9 @@ class Table:
     def double_backward(self, n, x, params, dy, **members):
         self.call("double_backward", n=n, x=x, params=params, dy=dy, **members)
 
+    def triple_backward(self, n, x, params, dy, **members):
+        self.call("triple_backward", n=n, x=x, params=params, dy=dy, **members)
+
     def synchronize(self):
         self.stream.synchronize()
 

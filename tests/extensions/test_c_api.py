@@ -136,6 +136,20 @@ def test_a_call_before_prepare_says_so():
         subject.backward(batch)
 
 
+@over(replace(SMALL, card=None))
+def test_the_third_order_is_prepared_by_name_and_takes_a_row_limit(case, device, backend):
+    subject, field = through_table(case, device, backend, "forward")
+    batch = subject.batch(300)
+    with pytest.raises(TableError, match=r'call field\.prepare\("triple_backward"\)'):
+        subject.triple_backward(batch)
+    field.prepare(Pass("triple_backward", dx=True, dparams=True, ddy=True))
+    expected = subject.expected_third_order(batch.rows(slice(70)))
+    batch.x[70:] = batch.v[70:] = np.nan
+    limit = ngpnet.DeviceArray.from_numpy(np.array([70], np.int32), device)
+    results = subject.triple_backward(batch, row_limit=limit.ptr)
+    subject.assert_close(results | {k: results[k][:70] for k in ("dx", "ddy")}, expected)
+
+
 POINTERS = {"n": 100, "x": 1 << 20, "params": 2 << 20, "y": 3 << 20, "dy": 4 << 20, "dx": 5 << 20}
 
 

@@ -19,18 +19,14 @@ class Batch:
     dy: np.ndarray
     ddx: np.ndarray
     ddparams: np.ndarray
+    v: np.ndarray
 
     @property
     def u(self):
         return self.ddx
 
-    @property
-    def v(self):
-        """Another direction, which follows its row."""
-        return np.roll(self.ddx, 1, axis=1) * np.where(self.ddx < 0, 2, -0.5).astype(np.float32)
-
     def rows(self, index):
-        return replace(self, x=self.x[index], dy=self.dy[index], ddx=self.ddx[index])
+        return replace(self, **{k: getattr(self, k)[index] for k in ("x", "dy", "ddx", "v")})
 
     def weighted(self, factors):
         """With `dy` multiplied by a number, or by one number for each row."""
@@ -84,4 +80,5 @@ def random_batch(case, reference, n, *, draw=None, table_scale=1.0, active_level
     assert not len(pending), "too many kinks for this precision: use a smaller network"
     dy = round_to(rng.normal(0.25, 1, (n, reference.n_output_dims)), case.output_dtype)
     ddparams = random_params(reference, rng, table_scale).astype(np.float32)
-    return Batch(x, params, dy, round_to(rng.normal(size=x.shape), case.input_dtype), ddparams)
+    ddx, v = (round_to(rng.normal(size=x.shape), case.input_dtype) for _ in range(2))
+    return Batch(x, params, dy, ddx, ddparams, v)

@@ -26,7 +26,7 @@ def recording(case):
 @pytest.fixture
 def batch(recording):
     params = recorded_params(recording["n_params"])
-    return Batch(recording["x"], params, recording["dy"], recording.arrays.get("v"), None)
+    return Batch(recording["x"], params, recording["dy"], recording.arrays.get("v"), None, None)
 
 
 @over(*recorded_cases(recorded.ENCODINGS, "float32"), *recorded_cases(recorded.NETWORKS, "float16"))

@@ -33,6 +33,7 @@ PASSES = {
     "forward": Pass("forward"),
     "backward": Pass("backward", dx=True, dparams=True),
     "double_backward": Pass("double_backward", False, True, True, True, True, True),
+    "triple_backward": Pass("triple_backward", dx=True, dparams=True, ddy=True),
 }
 
 # The first two hold every family. The other variants are shared out, to save compiling time.
@@ -47,6 +48,7 @@ PLANS = [
     (MIXED, "double_backward", (90,)),
     (BFLOAT16, "backward", (75, 80)),
     (FLOAT32, "backward", (120,)),
+    (GRIDLESS, "laplacian", (90,)),
 ]
 
 
@@ -57,6 +59,8 @@ def kernels_of(case, name, limits):
         plan = ngpnet.plan.plan_gradient(spec, limits, "L2")
     elif name == "eikonal":
         plan = ngpnet.plan.plan_objective_gradient(spec, limits, "L2", Terms.ALL)
+    elif name == "laplacian":
+        plan = ngpnet.plan.plan_laplacian_gradient(spec, limits, "L2")
     else:
         plan = ngpnet.plan.plan_pass(spec, limits, PASSES[name])
     schedules = filter(None, (plan.small, plan.large))
@@ -84,7 +88,7 @@ def test_each_family_compiles(case, name, architecture):
 @pytest.mark.parametrize("case", [VOLUME, WIDE, MIXED, BFLOAT16, FLOAT32], ids=lambda c: c.name)
 def test_every_kernel_fits_the_card(case, architecture):
     limits = CARDS[architecture]
-    for name in (*PASSES, "gradient", "eikonal"):
+    for name in (*PASSES, "gradient", "eikonal", "laplacian"):
         for kernel in kernels_of(case, name, limits):
             assert kernel.shared_bytes <= limits.shared_bytes, kernel.name
             assert 0 < kernel.threads <= 1024, kernel.name

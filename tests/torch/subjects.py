@@ -77,4 +77,5 @@ def record_passes(monkeypatch):
     spy_on("forward", [], ["y", "saved"])
     spy_on("backward", ["dy", "saved"], ["dx", "dparams"])
     spy_on("double_backward", ["dy", "ddx", "ddparams", "saved"], ["dx", "dparams", "ddy"])
+    spy_on("triple_backward", ["dy", "u", "v"], ["dx", "dparams", "ddy"])
     return calls

@@ -112,13 +112,6 @@ def test_an_encoding_in_front_of_a_network_equals_the_fused_module(device):
     assert_close(torch.cat([part.grad for part in parts]), fused.params.grad, 1e-4)
 
 
-def test_a_third_derivative_raises_only_when_it_is_backpropagated(device):
-    module, x = make_module(device), points(device, 9, grad=True)
-    (second,) = grad(input_gradient(module, x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match='third_order="detach"'):
-        second.square().sum().backward()
-
-
 def test_a_third_derivative_can_be_dropped(device):
     module, x = make_module(device, third_order="detach"), points(device, 9, grad=True)
     dx = input_gradient(module, x)

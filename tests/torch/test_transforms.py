@@ -109,12 +109,15 @@ def test_derivatives_that_do_not_exist_raise(subject):
     def value(row):
         return f(row, params).sum()
 
+    def total(params, row):
+        return f(row, params).sum()
+
     with pytest.raises(RuntimeError, match=r"torch\.func\.hessian"):
         func.jacfwd(func.jacfwd(value))(x[0])
     with pytest.raises(RuntimeError, match="forward mode cannot"):
         func.jacfwd(func.hessian(value))(x[0])
     with pytest.raises(RuntimeError, match="third_order"):
-        func.jacrev(func.hessian(value))(x[0])
+        func.jacrev(func.jacfwd(lambda row: func.grad(total)(params, row).sum()))(x[0])
 
 
 def test_nested_jvps_of_a_pull_back_lose_no_term(subject):

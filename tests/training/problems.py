@@ -40,13 +40,14 @@ class Problem:
         assert float(loss) == pytest.approx(sum(loss.terms))
         return loss.terms, self.trainer.dparams.numpy()
 
+    def expected(self, data, **options):
+        arrays = data["x"], data["target"], data["target_gradient"], [data[w] for w in WEIGHTS]
+        reference = self.subject.reference
+        return objective(reference, self.params, self.loss, *arrays, data.get("pdf"), **options)
+
     def check(self, arguments, meaning=None, **options):
         """The trainer's result for `arguments` is the reference's for `meaning`."""
         terms, dparams = self.gradient(**arguments)
-        data = self.data | arguments | (meaning or {})
-        arrays = data["x"], data["target"], data["target_gradient"], [data[w] for w in WEIGHTS]
-        expected_terms, expected = objective(
-            self.subject.reference, self.params, self.loss, *arrays, data.get("pdf"), **options
-        )
+        expected_terms, expected = self.expected(self.data | arguments | (meaning or {}), **options)
         assert terms == pytest.approx(expected_terms, rel=self.subject.tolerance)
         self.subject.assert_close({"dparams": dparams}, {"dparams": expected})

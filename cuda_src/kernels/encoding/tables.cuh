@@ -113,13 +113,10 @@ template <class T, int Width, int Parts> struct JetArray {
   }
 
   template <int N> NGPNET_FN void store_row(int row, int column, const Scalar<Parts> (&run)[N]) const {
-    NGPNET_UNROLL
-    for (int part = 0; part < Parts; ++part) {
-      float own[N];
-      for (int i = 0; i < N; ++i) own[i] = part_of(run[i], part);
-      if (part == 0) values.store_row(row, column, own);
-      else tangents[part - 1].store_row(row, column, own);
-    }
+    float own[Parts][N];
+    for (int i = 0; i < N; ++i) for_each_index<Parts>([&](auto p) { own[p.value][i] = part_of(run[i], p.value); });
+    values.store_row(row, column, own[0]);
+    for_each_index<Parts, 1>([&](auto p) { tangents[p.value - 1].store_row(row, column, own[p.value]); });
   }
 };
 

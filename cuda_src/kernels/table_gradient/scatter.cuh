@@ -56,17 +56,19 @@ template <class Config> struct Scatter {
   // R consecutive rows, from a multiple of R that is below n, with one wide load for each array.
   // Past the end, points repeat the last one and gradients are zero.
   template <int R> NGPNET_FN void load_points(int first, int n, S (&points)[R][D]) const {
+    static_assert(R == 1 || parts <= 2);
     constexpr int width = Encoding::n_inputs;
     using Run = Vector<typename Encoding::Input, R * width>;
     const bool is_aligned =
         is_aligned_for<Run>(inputs.x.data) && (!Encoding::has_ddx || is_aligned_for<Run>(inputs.ddx.data));
-    if (R > 1 && parts <= 2 && width <= D + 1 && is_aligned && first + R <= n) {
+    if (R > 1 && width <= D + 1 && is_aligned && first + R <= n) {
       const Run x = *reinterpret_cast<const Run*>(&inputs.x.at(first, 0));
       const Run ddx = Encoding::has_ddx ? *reinterpret_cast<const Run*>(&inputs.ddx.at(first, 0)) : Run{};
       NGPNET_UNROLL
       for (int r = 0; r < R; ++r) {
         const auto read = [&](int i) {
-          return make_scalar<parts>([&](int part) { return widen((part == 0 ? x : ddx)[r * width + i]); });
+          const float both[] = {widen(x[r * width + i]), widen(ddx[r * width + i])};
+          return make_scalar<parts>([&](int part) { return both[part > 0]; });
         };
         MapChain<Map>::evaluate(read, consecutive<D>(Grid::first_input), points[r]);
       }
