@@ -74,8 +74,7 @@ template <int N, int Parts> NGPNET_FN Scalar<Parts> element(const Jet<Sums<N>, P
 template <int N, int Parts, class Value> NGPNET_FN void assign(Jet<Sums<N>, Parts>& x, const Value& value) {
   for_each_element<N>([&](int j, int h, int e) {
     const Scalar<Parts> s = value(j, h, e);
-    NGPNET_UNROLL
-    for (int part = 0; part < Parts; ++part) x[part].at[j][h][e] = part_of(s, part);
+    for_each_index<Parts>([&](auto part) { x[part.value].at[j][h][e] = part_of(s, part.value); });
   });
 }
 

@@ -19,8 +19,7 @@ template <int Width, int Parts> struct FloatColumns {
   }
 
   NGPNET_FN void set(int row, int column, S value) const {
-    NGPNET_UNROLL
-    for (int part = 0; part < Parts; ++part) at(part, row, column) = part_of(value, part);
+    for_each_index<Parts>([&](auto part) { at(part.value, row, column) = part_of(value, part.value); });
   }
 
   template <int First, int Count> NGPNET_FN void fill(float value) const {

@@ -89,17 +89,16 @@ template <class Config> struct Head {
   NGPNET_FN Jet<Sums<N>, parts> apply_run(Run, Rows rows, int first_column, Jet<Sums<N>, parts> z, Sums<N> fetched) {
     const Jet<Sums<N>, parts> y = Run::values(z);
     if constexpr (Config::stores) Run::of(result).store(rows, first_column, y[parts - 1]);
-    NGPNET_UNROLL
-    for (int part = 0; part < parts - 1; ++part) {
-      if (lower_results[part].data) Run::of(lower_results[part]).store(rows, first_column, y[part]);
-    }
+    for_each_index<parts - 1>([&](auto part) {
+      const auto& array = lower_results[part.value];
+      if (array.data) Run::of(array).store(rows, first_column, y[part.value]);
+    });
     if constexpr (upstream == Upstream::Loss) fetched = loss_gradient<Run>(rows, first_column, y[0], fetched);
     Jet<Sums<N>, parts> seed = {fetched};
-    NGPNET_UNROLL
-    for (int part = 1; part < parts; ++part) {
-      const auto& array = given_tangents[part - 1];
-      if (array.data) seed[part] = Run::of(array).template load<N>(rows, first_column);
-    }
+    for_each_index<parts, 1>([&](auto part) {
+      const auto& array = given_tangents[part.value - 1];
+      if (array.data) seed[part.value] = Run::of(array).template load<N>(rows, first_column);
+    });
     assign(z, [&](int j, int h, int e) {
       Scalar<parts> gradient = element(seed, j, h, e);
       if constexpr (upstream == Upstream::One)

@@ -82,10 +82,11 @@ template <class Config> struct Scatter {
     const auto load = [&](const auto& array) {
       return *reinterpret_cast<const Vector<float, R>*>(array.word(first, Grid::column + l * F + feature));
     };
-    Vector<float, R> loaded[parts] = {load(gradients.values)};
-    NGPNET_UNROLL
-    for (int part = 1; part < parts; ++part) loaded[part] = load(gradients.tangents[part - 1]);
-    for (int r = 0; r < R; ++r) run[r] = make_scalar<parts>([&](int part) { return loaded[part][r]; });
+    const Vector<float, R> values = load(gradients.values);
+    LaterParts<Vector<float, R>, parts> tangents;
+    for_each_index<parts - 1>([&](auto k) { tangents[k.value] = load(gradients.tangents[k.value]); });
+    for (int r = 0; r < R; ++r)
+      run[r] = make_scalar<parts>([&](int part) { return part == 0 ? values[r] : tangents[part - 1][r]; });
   }
 
   NGPNET_FN Cell<D, S> cell(int row, const S (&point)[D], const Level& level) const {
