@@ -1,4 +1,4 @@
-"""Neural fields on tensor cores: input encodings and small MLPs, to second order."""
+"""Neural fields on tensor cores: input encodings and small MLPs, to third order."""
 
 from ngpnet import instant_ngp as instant_ngp
 from ngpnet._runtime.array import DeviceArray

@@ -48,7 +48,8 @@ class Module(torch.nn.Module):
         output_dtype : the same three
             By default `precision`.
         third_order : {"raise", "detach"}
-            What backpropagating through a second derivative does; by default it raises.
+            By default a third derivative is exact, or raises if ngpnet cannot give it. "detach"
+            makes second derivatives constants.
         legacy_indexing : bool, by default False
             For grids whose config does not say: index as tiny-cuda-nn did before 2.0.
         """
