@@ -25,6 +25,7 @@ MAX_NESTING = 16
 MAX_NESTED_CONFIGS = 256  # in one encoding or optimizer, over all depths
 MAX_AVERAGED_SAMPLES = 2**16
 MAX_LUMINANCE_OUTPUTS = 64  # on a GPU, where a loss sees this many outputs at once
+MAX_HESSIAN_INPUTS = 128  # on a GPU, where each pair of them has launches of its own
 
 MAX_CONFIG_BYTES = 2**20
 MAX_PARENTS = 64  # of one of instant-ngp's configs

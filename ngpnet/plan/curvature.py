@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import combinations_with_replacement
 
 from ngpnet.config.graphs import ENCODING
+from ngpnet.config.limits import MAX_HESSIAN_INPUTS
 from ngpnet.plan.builder import (
     AXES,
     BATCH,
@@ -39,6 +40,11 @@ def laplacian_sweeps(spec: FieldSpec) -> int:
 def plan_hessian(spec: FieldSpec, limits: DeviceLimits) -> Plan:
     """As `plan_jacobian`, and the second derivatives into HESSIAN."""
     n_inputs, n_outputs = spec.layout.n_input_dims, spec.layout.n_output_dims
+    if n_inputs > MAX_HESSIAN_INPUTS:
+        raise ValueError(
+            f"the model has {n_inputs} inputs, but hessian takes at most {MAX_HESSIAN_INPUTS} on a "
+            "GPU; triple_backward and double_backward give its products with vectors"
+        )
     job = Job(result=Binding.Y, curved_tangents=2, planes=4)
 
     def fill(builder: Builder) -> None:

@@ -6,6 +6,7 @@ The configs are those of other tests, so that no kernel is compiled for these al
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ngpnet import DeviceArray
 from ngpnet.operators import FeConv, HashSample, feconv_tables
 from tests.extensions.table import Table
 from tests.field.cases import IMAGE_FIELD
+from tests.field.vocabulary import FINE
 from tests.training.problems import SURFACE
 
 N = 5
@@ -23,6 +25,9 @@ PASSES = {
     "forward": (("x", "params"), ("y",)),
     "backward": (("x", "params", "dy"), ("dx", "dparams")),
     "double_backward": (("x", "params", "dy", "ddx", "ddparams"), ("dx", "dparams", "ddy")),
+}
+FIELD_PASSES = PASSES | {
+    "triple_backward": (("x", "params", "dy", "u", "v"), ("dx", "dparams", "ddy"))
 }
 
 
@@ -64,17 +69,19 @@ def random_arrays(device, shapes):
 def pass_buffers(device, name, shapes, params="params"):
     """Inputs, results and required inputs. `shapes` are those of x, the parameters and y."""
     x, flat, y = shapes
+    by_letter = {"x": x, "u": x, "v": x, "y": y}
     inputs, results = (
         random_arrays(
-            device, {k.replace("params", params): {"x": x, "y": y}.get(k[-1], flat) for k in keys}
+            device, {k.replace("params", params): by_letter.get(k[-1], flat) for k in keys}
         )
-        for keys in PASSES[name]
+        for keys in FIELD_PASSES[name]
     )
-    return inputs, results, tuple(inputs)[:3]
+    return inputs, results, tuple(key for key in inputs if not key.startswith("dd"))
 
 
 def field_and_buffers(name, device):
-    made = ngpnet.Field(*IMAGE_FIELD.config, device=device)
+    case = FINE if name == "triple_backward" else IMAGE_FIELD
+    made = ngpnet.Field(*case.config, device=device)
     shapes = (N, made.n_input_dims), (made.n_params,), (N, made.n_output_dims)
     return made, pass_buffers(device, name, shapes)
 
@@ -86,7 +93,7 @@ def field_pass(name, device):
 
 def table_pass(name, device):
     made, buffers = field_and_buffers(name, device)
-    optional = {*PASSES[name][0], *PASSES[name][1]} - {"x", "params", "y", "dy"}
+    optional = set(chain(*FIELD_PASSES[name])) - {"x", "params", "y", "dy", "u", "v"}
     made.prepare(ngpnet.Pass(name, **dict.fromkeys(optional, True)))
 
     def call(**pointers):
@@ -139,8 +146,8 @@ def feconv_pass(name, device):
 ENTRY_POINTS = {
     f"{owner}.{name}": partial(make, name)
     for owner, make, names in [
-        ("Field", field_pass, PASSES),
-        ("NgpnetApi", table_pass, PASSES),
+        ("Field", field_pass, FIELD_PASSES),
+        ("NgpnetApi", table_pass, FIELD_PASSES),
         ("Model", model_call, ("__call__", "jacobian")),
         ("Trainer", trainer_call, ("step", "gradient")),
         ("HashSample", hash_sample_pass, PASSES),

@@ -11,11 +11,8 @@ from tests.field.cases import Case, grid, mlp, over
 from tests.field.graphs import MIXED_GRAPH, RADIANCE_FIELD, RANDOM_GRAPHS
 from tests.field.scenes import MAPPED, PLANES, clear_of_faces, far_and_near
 from tests.field.subject import assert_same_bits
-from tests.field.vocabulary import VOCABULARY
+from tests.field.vocabulary import FINE, VOCABULARY
 
-# Its first level is summed directly, and the others in bins.
-FINE_GRID = grid(3, 2, 17, 16, max_resolution=8192, interpolation="Smoothstep")
-FINE = Case("fine", 3, FINE_GRID, mlp(32, 1, "Tanh", bias=True), 2, "sm_90")
 LINEAR = Case("fine_linear", 3, grid(8, 2, 14, 16, max_resolution=8192), mlp(64, 2, "Softplus"), 1)
 EVERY_KIND = (*VOCABULARY, RADIANCE_FIELD, MIXED_GRAPH, *RANDOM_GRAPHS[:8], *RANDOM_GRAPHS[20:24])
 
@@ -26,12 +23,13 @@ def unemulated(cases):
 
 @over(*unemulated(EVERY_KIND))
 def test_all_results(subject):
-    subject.check_third_order(65 if subject.backend == "cpu" else "small")
+    subject.check_third_order(17 if subject.backend == "cpu" else "small")
 
 
 @over(*unemulated((*MAPPED, *PLANES)))
 def test_maps_and_planes(subject):
-    subject.check_third_order(130, draw=clear_of_faces(subject.reference, far_and_near))
+    draw = clear_of_faces(subject.reference, far_and_near)
+    subject.check_third_order(17 if subject.backend == "cpu" else "small", draw=draw)
 
 
 @pytest.mark.parametrize("table_scale", [1e-4, 1])

@@ -1,4 +1,4 @@
-"""Cases that span what a config can say, for the checks of first and second order."""
+"""Cases that span what a config can say, for the checks of each order."""
 
 from tests.field.cases import EVERY_LEVEL_KIND, Case, composite, formula, grid, mlp, planes, reading
 
@@ -94,3 +94,7 @@ PRECISIONS = (
 )
 
 VOCABULARY = (*FORMULAS, *COMPOSITES, *GRID_KINDS, *ACTIVATED, *SETTINGS, *SHAPES, *PRECISIONS)
+
+# Its first level is summed directly, and the others in bins.
+FINE_GRID = grid(3, 2, 17, 16, max_resolution=8192, interpolation="Smoothstep")
+FINE = Case("fine", 3, FINE_GRID, mlp(32, 1, "Tanh", bias=True), 2, "sm_90")

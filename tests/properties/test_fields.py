@@ -26,6 +26,7 @@ PASSES = (
     Pass("forward"),
     Pass("backward", dx=True, dparams=True),
     Pass("double_backward", ddx=True, ddparams=True, dx=True, dparams=True, ddy=True),
+    Pass("triple_backward", dx=True, dparams=True, ddy=True),
 )
 
 

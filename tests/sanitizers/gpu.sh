@@ -14,6 +14,9 @@ logs=build/sanitize
   'tests/field/test_first_order.py::test_core_cases[cuda-large-image_field]' \
   'tests/field/test_first_order.py::test_networks[cuda-small-256_side_by_side]' \
   'tests/field/test_second_order.py::test_all_results_of_both_tangents[cuda-small-large_grid]' \
+  'tests/field/test_third_order.py::test_subsets[cuda-fine-dparams]' \
+  'tests/training/test_curvature.py::test_hessian[cuda-shallow]' \
+  'tests/training/test_curvature.py::test_all_terms[cuda-tanh]' \
   'tests/field/test_scenes.py::test_planes[cuda-small-product]' \
   'tests/training/test_input_gradients.py::test_jacobian_terms_and_gradient[cuda-surface]' \
   'tests/training/test_draw.py::test_a_drawn_batch_equals_the_same_rows_given_directly[cuda-True-100-1]' \

@@ -21,9 +21,16 @@ from tests.torch.subjects import (
 )
 
 
+def slopes(values, x):
+    return grad(values.sum(), x, create_graph=True)[0]
+
+
+def divergence(vectors, x):
+    return sum(slopes(vectors[:, d], x)[:, d] for d in range(3))
+
+
 def laplacian_by_autograd(function, x):
-    (gradient,) = grad(function(x).sum(), x, create_graph=True)
-    return sum(grad(gradient[:, d].sum(), x, create_graph=True)[0][:, d] for d in range(3))
+    return divergence(slopes(function(x), x), x)
 
 
 def test_the_gradients_of_a_hessian_product(device, monkeypatch):
@@ -79,6 +86,16 @@ def test_the_third_derivatives_by_the_input(device):
 
     assert_close(func.jacrev(func.hessian(value))(row[0]), wanted)
     assert_close(functional.jacobian(hessian, row[0], vectorize=True), wanted)
+
+
+def test_a_loss_on_values_normals_and_curvature_is_the_sum_of_its_terms(device):
+    """The first two share a pass, which the third must leave alone."""
+    module, x = make_module(device), points(device, 70, grad=True)
+    y = module(x)
+    normals = slopes(y, x)
+    terms = y.square().sum(), normals.square().sum() / 10, divergence(normals, x).sum() / 100
+    apart = [grad(term, (x, module.params), retain_graph=True) for term in terms]
+    assert_close(grad(sum(terms), (x, module.params)), list(map(sum, zip(*apart, strict=True))))
 
 
 def test_a_fused_mlp_between_other_operations_trains_like_the_original(device):

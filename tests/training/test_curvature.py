@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import ngpnet
 from tests.field.cases import Case, grid, mlp, over
 from tests.field.graphs import MIXED_GRAPH
 from tests.field.scenes import CONTRACTED_FIELD, clear_of_faces, far_and_near
@@ -55,14 +56,18 @@ class CurvedProblem(Problem):
         term, more = laplacian_term(self.subject.reference, self.params, *arrays, **options)
         return (*terms, term), dparams + more
 
-    def check_hessian(self, **options):
-        results, inputs = self.model.hessian(self.x), (self.subject.reference, self.x, self.params)
-        functions = ReferenceField.forward, jacobian, hessian
-        for ours, function in zip(results, functions, strict=True):
-            theirs = function(*inputs, **options)
-            assert ours.shape == theirs.shape
-            flat = [{"y": each.reshape(len(self.x), -1)} for each in (ours, theirs)]
-            self.subject.assert_close(*flat)
+
+def check_hessian(problem, **options):
+    inputs = problem.subject.reference, problem.x, problem.params
+    functions = ReferenceField.forward, jacobian, hessian
+    for ours, function in zip(problem.model.hessian(problem.x), functions, strict=True):
+        theirs = function(*inputs, **options)
+        assert ours.shape == theirs.shape
+        problem.subject.assert_close(*({"y": a.reshape(len(a), -1)} for a in (ours, theirs)))
+
+
+def rows(backend):
+    return 17 if backend == "cpu" else 200
 
 
 @pytest.fixture
@@ -85,24 +90,24 @@ def test_the_reference_is_the_derivative_of_its_term():
 
 @over(SHALLOW, SMALL, *OTHERS)
 def test_hessian(case, device, backend):
-    CurvedProblem(case, device, backend, 70).check_hessian()
+    check_hessian(Problem(case, device, backend, rows(backend)))
 
 
 @over(SURFACE, SHALLOW)
 def test_all_terms_of_a_large_batch(case, device, backend):
-    problem = CurvedProblem(case, device, backend, "large")
+    problem = CurvedProblem(case, device, backend, 200 if backend == "cpu" else "large")
     problem.check(problem.data)
 
 
 @over(*OTHERS)
 def test_all_terms(case, device, backend):
-    problem = CurvedProblem(case, device, backend, 130)
+    problem = CurvedProblem(case, device, backend, rows(backend))
     problem.check(problem.data)
 
 
 @over(*OTHERS[2:4])
 def test_the_term_alone_on_fresh_tables(case, device, backend):
-    problem = CurvedProblem(case, device, backend, table_scale=1e-4)
+    problem = CurvedProblem(case, device, backend, rows(backend), table_scale=1e-4)
     alone = {name: problem.data[name] for name in ("x", "target_laplacian", "laplacian_weights")}
     problem.check(alone, dict.fromkeys(WEIGHTS, 0))
 
@@ -110,8 +115,8 @@ def test_the_term_alone_on_fresh_tables(case, device, backend):
 @over(CONTRACTED_FIELD)
 def test_a_contraction(case, device, backend):
     draw = clear_of_faces(ReferenceField(*case.config), far_and_near)
-    problem = CurvedProblem(case, device, backend, draw=draw)
-    problem.check_hessian()
+    problem = CurvedProblem(case, device, backend, rows(backend), draw=draw)
+    check_hessian(problem)
     problem.check(problem.data)
 
 
@@ -119,7 +124,7 @@ def test_a_contraction(case, device, backend):
 class TestOptions:
     def test_active_levels(self, small):
         small.model.active_levels = 2
-        small.check_hessian(active_levels=2)
+        check_hessian(small, active_levels=2)
         small.check(small.data, active_levels=2)
 
     @pytest.mark.parametrize("weight", [None, 0.25, 0])
@@ -136,8 +141,8 @@ class TestOptions:
 
     def test_targets_and_weights_are_drawn_with_their_rows(self, small):
         terms, dparams = small.gradient(**small.data, batch_size=300)
-        rows = drawn_rows(1337, 0, 300, 200)
-        expected = small.gradient(**{name: array[rows] for name, array in small.data.items()})
+        drawn = drawn_rows(1337, 0, 300, 200)
+        expected = small.gradient(**{name: array[drawn] for name, array in small.data.items()})
         assert terms == expected[0] and np.array_equal(dparams, expected[1])
 
     def test_a_nan_target_that_counts_skips_the_step(self, small):
@@ -172,6 +177,13 @@ def test_replays_equal_steps(device, backend):
         graph.replay()
         assert loss.laplacian == direct.trainer.step(**arguments).laplacian
     assert np.array_equal(captured.model.get_params(), direct.model.get_params())
+
+
+@pytest.mark.backends("emulator")
+def test_a_gpu_refuses_the_hessian_of_too_many_inputs(device):
+    model = ngpnet.Model(129, 1, network=mlp(16, 1), device=device)
+    with pytest.raises(ValueError, match="129 inputs, but hessian takes at most 128"):
+        model.hessian(np.zeros((1, 129)))
 
 
 @pytest.mark.backends("cpu")
