@@ -30,9 +30,9 @@ class _Placeholder(Argument):
 
 OUTPUT = _Placeholder(Binding.ZERO)  # that `Upstream::One` picks
 # Of a job with `planes`: the axis of each tangent, and where each part lies.
-AXES = tuple(_Placeholder(Binding.X, tangent) for tangent in range(3))
-RESULT_PARTS = tuple(_Placeholder(Binding.Y, part) for part in range(5))
-UPSTREAM_PARTS = tuple(_Placeholder(Binding.DY, part) for part in range(5))
+AXES: Sequence[Argument] = tuple(_Placeholder(Binding.X, tangent) for tangent in range(3))
+RESULT_PARTS: Sequence[Argument] = tuple(_Placeholder(Binding.Y, part) for part in range(5))
+UPSTREAM_PARTS: Sequence[Argument] = tuple(_Placeholder(Binding.DY, part) for part in range(5))
 
 
 def constant(value: int) -> Argument:

@@ -129,9 +129,8 @@ def _slicings(made: int, n_sums: int) -> list[Slicing]:
 
     wide = slicing(2 * PIECE, MOST_EXTRA_COLUMNS)
     suits = n_sums == 1 and made >= LEAST_FILLED * wide.count * wide.width
-    return (
-        [wide] * suits + [slicing(PIECE, MOST_EXTRA_COLUMNS)] * (n_sums < 4) + [slicing(PIECE, 0)]
-    )
+    widened = [slicing(PIECE, MOST_EXTRA_COLUMNS)] if n_sums < 4 else []
+    return [wide] * suits + widened + [slicing(PIECE, 0)]
 
 
 def _product(

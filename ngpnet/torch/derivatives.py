@@ -199,7 +199,7 @@ class DoubleBackward(_PassFunction):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, of_dx: Any, of_dparams: Any, of_ddy: Any) -> Tensors:
-        """All but the derivatives of H are second order: `hvp` and a loss on a `jvp` need them."""
+        """Only the derivatives of H are third order. `hvp` and a loss on a `jvp` need none."""
         if ctx.passes.third_order == "detach" and any(ctx.wanted[:2]):
             return (None,) * 8
         x, params, dy, ddx, ddparams = ctx.saved_tensors
