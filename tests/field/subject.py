@@ -9,6 +9,8 @@ from tests.reference import ReferenceField, relative_error
 
 # Relative, in the 2-norm: a few roundings to the format.
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
+# A third derivative of a sharp activation makes more of the rounding of its input.
+THIRD_ORDER_TOLERANCES = TOLERANCES | {"float16": 4e-3, "bfloat16": 4e-2}
 ROW_ALLOWANCE = 10  # times the tolerance, for the worst single row
 
 # A batch of each regime. The large one is several chunks on the emulator, and on a GPU it is more
@@ -22,7 +24,7 @@ ROWS = {
 class Subject:
     """Makes calls on guarded pointers, and returns their results as a dict of float32 arrays."""
 
-    def __init__(self, case, device, backend):
+    def __init__(self, case, device, backend, tolerances=TOLERANCES):
         self.case, self.device, self.backend = case, device, backend
         self.reference = ReferenceField(*case.config)
         self.field = ngpnet.Field(
@@ -35,7 +37,7 @@ class Subject:
         )
         assert self.field.n_params == self.reference.n_params
         assert self.field.n_output_dims == self.reference.n_output_dims
-        self.tolerance = TOLERANCES["float32" if backend == "cpu" else case.precision]
+        self.tolerance = tolerances["float32" if backend == "cpu" else case.precision]
 
     def rows(self, size):
         """The length of a "small" or "large" batch; a number stands for itself."""

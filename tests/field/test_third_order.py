@@ -10,11 +10,16 @@ from ngpnet.variants import pass_of, select_variants
 from tests.field.cases import Case, grid, mlp, over
 from tests.field.graphs import MIXED_GRAPH, RADIANCE_FIELD, RANDOM_GRAPHS
 from tests.field.scenes import MAPPED, PLANES, clear_of_faces, far_and_near
-from tests.field.subject import assert_same_bits
+from tests.field.subject import THIRD_ORDER_TOLERANCES, Subject, assert_same_bits
 from tests.field.vocabulary import FINE, VOCABULARY
 
 LINEAR = Case("fine_linear", 3, grid(8, 2, 14, 16, max_resolution=8192), mlp(64, 2, "Softplus"), 1)
 EVERY_KIND = (*VOCABULARY, RADIANCE_FIELD, MIXED_GRAPH, *RANDOM_GRAPHS[:8], *RANDOM_GRAPHS[20:24])
+
+
+@pytest.fixture
+def subject(case, device, backend):
+    return Subject(case, device, backend, THIRD_ORDER_TOLERANCES)
 
 
 def unemulated(cases):
