@@ -72,7 +72,7 @@ def test_each_part_of_each_row_has_its_own_scale(subject):
         assert_same_bits(subject.triple_backward(scaled), plain)
 
 
-@over(FINE)
+@over(*unemulated([FINE]))
 def test_buffers_change_no_bit(subject):
     batch, field = subject.batch("large"), subject.field
     saved = subject.scratch(field.saved_bytes(len(batch.x)))
@@ -81,7 +81,7 @@ def test_buffers_change_no_bit(subject):
     assert_same_bits(results, subject.triple_backward(batch))
 
 
-@over(FINE)
+@over(*unemulated([FINE]))
 def test_accumulate_with_active_levels(subject):
     batch = subject.batch("large", active_levels=2)
     expected = subject.expected_third_order(batch, active_levels=2)
