@@ -18,6 +18,7 @@ from ngpnet.plan.layers import (
     row_order,
 )
 from ngpnet.plan.program import Blocks
+from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
 from ngpnet.plan.wiring import Piece, lone_pieces
 from ngpnet.rounding import divide_up, round_up
@@ -260,7 +261,9 @@ def _weight_columns(
     builder: Builder, term: Term, own: Endpoint, tiling: Tiling, shares: Blocks, partials: Arguments
 ) -> None:
     layer, threads = term.layer, 2 * tiling.outs
-    splits_floats = builder.type_bytes == 4 and builder.limits.architecture >= 80
+    # A narrow network that is here only for its curved numbers keeps a segment's accuracy.
+    is_narrow = builder.job.is_curved and not goes_layer_by_layer(builder.layout, "float32")
+    splits_floats = builder.type_bytes == 4 and builder.limits.architecture >= 80 and not is_narrow
     types = {
         "Engine": builder.engine_for("bfloat16") if splits_floats else builder.engine(),
         "Type": builder.type_name,
