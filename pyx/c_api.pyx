@@ -14,7 +14,9 @@ from ngpnet._runtime.call cimport FIELD_BITS, ROW_BITS, ByteRange, ByteRanges, a
 from ngpnet._runtime.device cimport Device
 from ngpnet._runtime.driver cimport *
 from ngpnet._runtime.program cimport Program, aligned
-from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, Buffer, variant_of
+from ngpnet._runtime.runner cimport (
+    BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, Buffer, variant_of
+)
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet.plan.program import Binding
@@ -88,6 +90,7 @@ cdef class CApi(Table):
         table.input_dtype = DTYPES[spec.input_dtype]
         table.device = runner.device.ordinal if runner.device.is_gpu else -1
         table.forward, table.backward, table.double_backward = forward, backward, double_backward
+        table.triple_backward = triple_backward
         table.saved_bytes, table.workspace_bytes = saved_bytes, workspace_bytes
         table.saved_bytes_of_fields = saved_bytes_of_fields
         table.workspace_bytes_of_fields = workspace_bytes_of_fields
@@ -135,6 +138,10 @@ cdef int backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept
 
 cdef int double_backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil:
     return run(<CApi><void*>field, DOUBLE_BACKWARD, arguments) if field else null(b"field")
+
+
+cdef int triple_backward(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil:
+    return run(<CApi><void*>field, TRIPLE_BACKWARD, arguments) if field else null(b"field")
 
 
 cdef int saved_bytes(NgpnetField* field, int64_t n, size_t* size) noexcept nogil:
@@ -201,7 +208,7 @@ cdef int run(CApi api, int kind, const NgpnetArguments* arguments) noexcept nogi
     if status:
         return status
     if not api.prepared_kinds.load() >> kind & 1:
-        return not_prepared(KIND_NAMES[kind].c_str(), 0)
+        return not_prepared(KIND_NAMES[kind].c_str(), kind << OPTIONAL_NAMES.size())
     read_arguments(api, kind, &given, bindings, &claims)
     status = check_present(api, kind, &given, bindings) or claims.status
     if status or not api.runner.has_results(bindings):
@@ -235,6 +242,7 @@ cdef void read_arguments(
     starts[BIND_Y], starts[BIND_DY], starts[BIND_DDY] = given.y, given.dy, given.ddy
     starts[BIND_PARAMS], starts[BIND_DPARAMS] = given.params, given.dparams
     starts[BIND_DDPARAMS], starts[BIND_SAVED] = given.ddparams, given.saved
+    starts[BIND_U], starts[BIND_V] = given.u, given.v
 
     memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
     claims.ranges.count, claims.status = 0, NGPNET_OK
@@ -267,7 +275,7 @@ cdef void read_arguments(
 cdef int check_present(
     CApi api, int kind, const NgpnetArguments* given, const uint64_t* bindings
 ) noexcept nogil:
-    cdef int missing = api.runner.missing_binding(bindings)
+    cdef int missing = api.runner.missing_binding(kind, bindings)
     if missing:
         return null(BINDING_NAMES[missing].c_str())
     if not bindings[BIND_SAVED]:
@@ -356,7 +364,11 @@ cdef int not_prepared(const char* what, int variant) noexcept nogil:
         if variant >> i & 1:
             at += snprintf(error_text + at, room - at, b"%s %s", joint, OPTIONAL_NAMES[i].c_str())
             joint = b","
-    snprintf(error_text + at, room - at, b" is not prepared: call field.prepare() in Python first")
+    cdef const char* passes = b""
+    if variant >> OPTIONAL_NAMES.size() == TRIPLE_BACKWARD:
+        passes = b'"triple_backward"'
+    snprintf(error_text + at, room - at,
+             b" is not prepared: call field.prepare(%s) in Python first", passes)
     return NGPNET_NOT_PREPARED
 
 

@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define NGPNET_API_VERSION 3
+#define NGPNET_API_VERSION 2
 
 enum {
   NGPNET_OK = 0,
@@ -35,7 +35,7 @@ enum { NGPNET_FLOAT16 = 0, NGPNET_BFLOAT16 = 1, NGPNET_FLOAT32 = 2 };
 typedef struct NgpnetField NgpnetField;
 
 /* Buffers are on the field's device, dense, row-major, and aligned to their elements. Results are overwritten, and one
- * that is null is not computed. A pass ignores the buffers that it has no use for, so one struct serves all three. */
+ * that is null is not computed. A pass ignores the buffers that it has no use for, so one struct serves them all. */
 typedef struct NgpnetArguments {
   size_t size; /* sizeof(NgpnetArguments) */
   int64_t n;   /* the rows that the buffers have room for */
@@ -65,7 +65,9 @@ typedef struct NgpnetArguments {
   int32_t limit_levels; /* not 0: only each grid's `active_levels` coarsest levels count */
   int64_t active_levels;
 
-  int64_t n_fields; /* from version 3 on: each buffer holds so many fields' parts, one after another; 0 is 1 */
+  /* From version 2 on. */
+  int64_t n_fields;   /* each buffer holds so many fields' parts, one after another; 0 is 1 */
+  const float *u, *v; /* like x */
 } NgpnetArguments;
 
 /* Each field has its own table, which is valid while the Python object lives or a `retain` is outstanding.
@@ -97,9 +99,12 @@ typedef struct NgpnetApi {
   void (*retain)(NgpnetField* field);
   void (*release)(NgpnetField* field);
 
-  int32_t input_dtype; /* from version 2 on */
-
-  /* From version 3 on: the two sizes, for up to n_fields fields. */
+  /* From version 2 on. */
+  int32_t input_dtype;
+  /* Reads x, params, dy, u and v. With H an output's Hessian by the input, it writes u^T H v to ddy, and the gradients
+   * of <dy, ddy> to dx and dparams. ddy alone needs no dy. It takes `field.prepare("triple_backward")`. */
+  int (*triple_backward)(NgpnetField* field, const NgpnetArguments* arguments);
+  /* The two sizes, for up to n_fields fields. */
   int (*saved_bytes_of_fields)(NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes);
   int (*workspace_bytes_of_fields)(NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes);
 } NgpnetApi;
@@ -126,7 +131,7 @@ typedef struct NgpnetOptimizerApi {
   void (*retain)(NgpnetOptimizer* optimizer);
   void (*release)(NgpnetOptimizer* optimizer);
 
-  int64_t n_fields; /* from version 3 on */
+  int64_t n_fields;
 } NgpnetOptimizerApi;
 
 /* No rows and no buffers. */

@@ -43,6 +43,8 @@ cdef extern from "ngpnet.h" nogil:
         int64_t active_levels
 
         int64_t n_fields
+        const float* u
+        const float* v
 
     ctypedef struct NgpnetApi:
         uint32_t version
@@ -64,6 +66,7 @@ cdef extern from "ngpnet.h" nogil:
         void (*release)(NgpnetField* field) noexcept nogil
 
         int32_t input_dtype
+        int (*triple_backward)(NgpnetField* field, const NgpnetArguments* arguments) noexcept nogil
 
         int (*saved_bytes_of_fields)(
             NgpnetField* field, int64_t n, int64_t n_fields, size_t* bytes

@@ -54,6 +54,12 @@ class Binding(IntEnum):
     DY_TANGENT = 33  # adds `backward` of it to a `double_backward`, at no further cost
     N_FIELDS = 34  # a program takes 0 for 1
     LEARNING_RATE = 35  # address of the float32 that all fields' optimizers share
+    U = 36
+    V = 37
+    HESSIAN = 38
+    TARGET_LAPLACIAN = 39
+    LAPLACIAN_WEIGHTS = 40
+    LAPLACIAN_WEIGHT_BITS = 41
 
 
 @dataclass(frozen=True)

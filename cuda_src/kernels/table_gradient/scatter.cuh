@@ -1,5 +1,5 @@
 // What each row adds to a grid's table gradient: to each corner of its cell, the corner's weight
-// times the gradient by the features. On duals, the tangent of that product.
+// times the gradient by the features. With several parts, the last part of that product.
 #pragma once
 
 #include "kernels/encoding/tables.cuh"
@@ -56,6 +56,7 @@ template <class Config> struct Scatter {
   // R consecutive rows, from a multiple of R that is below n, with one wide load for each array.
   // Past the end, points repeat the last one and gradients are zero.
   template <int R> NGPNET_FN void load_points(int first, int n, S (&points)[R][D]) const {
+    static_assert(R == 1 || parts <= 2);
     constexpr int width = Encoding::n_inputs;
     using Run = Vector<typename Encoding::Input, R * width>;
     const bool is_aligned =
@@ -65,7 +66,10 @@ template <class Config> struct Scatter {
       const Run ddx = Encoding::has_ddx ? *reinterpret_cast<const Run*>(&inputs.ddx.at(first, 0)) : Run{};
       NGPNET_UNROLL
       for (int r = 0; r < R; ++r) {
-        const auto read = [&](int i) { return make_scalar<parts>(widen(x[r * width + i]), widen(ddx[r * width + i])); };
+        const auto read = [&](int i) {
+          const float both[] = {widen(x[r * width + i]), widen(ddx[r * width + i])};
+          return make_scalar<parts>([&](int part) { return both[part > 0]; });
+        };
         MapChain<Map>::evaluate(read, consecutive<D>(Grid::first_input), points[r]);
       }
     } else {
@@ -78,8 +82,11 @@ template <class Config> struct Scatter {
     const auto load = [&](const auto& array) {
       return *reinterpret_cast<const Vector<float, R>*>(array.word(first, Grid::column + l * F + feature));
     };
-    const Vector<float, R> values = load(gradients.values), tangents = parts == 2 ? load(gradients.tangents) : values;
-    for (int r = 0; r < R; ++r) run[r] = make_scalar<parts>(values[r], tangents[r]);
+    const Vector<float, R> values = load(gradients.values);
+    LaterParts<Vector<float, R>, parts> tangents;
+    for_each_index<parts - 1>([&](auto k) { tangents[k.value] = load(gradients.tangents[k.value]); });
+    for (int r = 0; r < R; ++r)
+      run[r] = make_scalar<parts>([&](int part) { return part == 0 ? values[r] : tangents[part - 1][r]; });
   }
 
   NGPNET_FN Cell<D, S> cell(int row, const S (&point)[D], const Level& level) const {
@@ -95,6 +102,15 @@ template <class Config> struct Scatter {
   static NGPNET_FN float magnitude(S gradient, const S (&point)[D], const Level& level) {
     if constexpr (parts == 1) {
       return fabsf(gradient);
+    } else if constexpr (parts > 2) {
+      // The steepest curvature would be far too coarse a bound. So this takes the cell's own weights, of which an
+      // axis has two, with opposite tangents.
+      const Cell<D, S> cell = locate<Grid>(point, level);
+      S bound = S::of([&](int part) { return fabsf(gradient.part[part]); });
+      NGPNET_UNROLL
+      for (int d = 0; d < D; ++d)
+        bound = bound * S::of([&](int part) { return part == 0 ? 1.f : 2.f * fabsf(cell.weight[d].part[part]); });
+      return highest_order(bound);
     } else {
       float distance = 0.f;
       for (int d = 0; d < D; ++d) distance += fabsf(point[d].tangent * (Level::is_even ? 1.f : level.scale(d)));
