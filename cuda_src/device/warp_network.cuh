@@ -32,8 +32,8 @@ template <class Config> struct WarpNetwork : Sweeps<Config, WarpNetwork<Config>>
   template <bool Reverses> NGPNET_FN void take(const Floats<in>& encoded) {
     take(to_operand<T>(encoded[0]));
     if constexpr (parts == 2) {
-      this->tangent_scale = layers.tangent_scale(fitting_scale<T>(encoded[1]));
-      this->template input<0>()[1] = to_operand<T>(scaled(encoded[1], -this->tangent_scale));
+      const RowScale scale = this->template node_scale<-1>()[1] = layers.tangent_scale(fitting_scale<T>(encoded[1]));
+      this->template input<0>()[1] = to_operand<T>(scaled(encoded[1], -scale));
     }
     input_gradient = finish<Encoding, Reverses>(encoded);
   }

@@ -83,6 +83,7 @@ template <int N> NGPNET_FN void add(Sums<N>& to, const Sums<N>& more) {
 }
 
 template <int N, int Parts> NGPNET_FN void add(Jet<Sums<N>, Parts>& to, const Jet<Sums<N>, Parts>& more) {
+  NGPNET_UNROLL
   for (int part = 0; part < Parts; ++part) add(to[part], more[part]);
 }
 

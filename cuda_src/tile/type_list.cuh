@@ -40,27 +40,16 @@ template <class... Types> struct List {
   template <class Visit> static NGPNET_FN void for_each(const Visit& visit) { (visit(Types()), ...); }
 };
 
-template <class... Types> struct Tuple {};
-template <class First, class... Rest> struct Tuple<First, Rest...> {
-  First first;
-  Tuple<Rest...> rest;
-
-  template <int I> NGPNET_FN const auto& at() const {
-    if constexpr (I == 0) return first;
-    else return rest.template at<I - 1>();
-  }
-};
-
-// One Item<I> for each I from `First` up to but without `End`.
-template <int I, class Item> struct Slot {
+template <int I, class Item> struct Numbered {
   Item item;
 };
 
+// One Item<I> for each I from `First` up to but without `End`.
 template <template <int> class Item, int End, int First = 0>
-struct Slots : Slot<First, Item<First>>, Slots<Item, End, First + 1> {
-  template <int I> NGPNET_FN Item<I>& at() { return static_cast<Slot<I, Item<I>>&>(*this).item; }
-  template <int I> NGPNET_FN const Item<I>& at() const { return static_cast<const Slot<I, Item<I>>&>(*this).item; }
+struct Tuple : Numbered<First, Item<First>>, Tuple<Item, End, First + 1> {
+  template <int I> NGPNET_FN Item<I>& at() { return static_cast<Numbered<I, Item<I>>&>(*this).item; }
+  template <int I> NGPNET_FN const Item<I>& at() const { return static_cast<const Numbered<I, Item<I>>&>(*this).item; }
 };
-template <template <int> class Item, int End> struct Slots<Item, End, End> {};
+template <template <int> class Item, int End> struct Tuple<Item, End, End> {};
 
 }  // namespace ngpnet

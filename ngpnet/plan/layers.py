@@ -142,8 +142,8 @@ def encoding_boundary(
         for member in ("values.data", "values.gap"):
             if argument := features.get(f"gathered.features.{member}"):
                 arguments[member] = argument
-        if builder.job.parts == 2:
-            arguments["tangents[0].array.data"] = features["gathered.features.tangents[0].data"]
+        for member in (f"tangents[{k}]" for k in range(builder.job.parts - 1)):
+            arguments[f"{member}.array.data"] = features[f"gathered.features.{member}.data"]
     elif job_reads_input(builder):
         inputs = builder.layout.n_input_dims, builder.spec.input_dtype
         arguments["values.data"] = rows_of(Binding.X, *inputs)

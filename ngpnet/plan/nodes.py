@@ -16,6 +16,7 @@ class Nodes:
     boundaries: Collection[int]  # the layers that have one
     heads: Collection[int]
     wants_gradient: Callable[[int], bool]  # of an input
+    is_curved: bool = False
 
     @property
     def lists(self) -> Types:
@@ -65,5 +66,5 @@ class Nodes:
     def _scale_of(self, index: int) -> int:
         """The layer that chooses the scale of this one's gradient."""
         readers = self.run.readers.get(index, [])
-        has_other_terms = index in self.boundaries or index in self.heads
-        return self._scale_of(readers[0]) if len(readers) == 1 and not has_other_terms else index
+        has_other_terms = len(readers) != 1 or index in self.boundaries or index in self.heads
+        return index if has_other_terms or self.is_curved else self._scale_of(readers[0])

@@ -34,6 +34,7 @@ MOST_INPUTS = 4
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
 MOST_SMOOTH_LAYERS = 4
+MOST_CURVED_COLUMNS = 144  # of all its layers; with more, NVRTC leaves them in local memory
 
 
 @dataclass(frozen=True)
@@ -95,15 +96,14 @@ def splits_by_inputs(builder: Builder, layer: Layer) -> bool:
 def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> SegmentShape | None:
     run = Run(builder.layout, indices)
     layers, inputs = run.layers, [padded_width(run.layout, node) for node in run.inputs]
-    # The sums and operands of curved numbers alone would fill the registers, at a width of 64.
-    if builder.job.is_curved:
-        return None
     # Wide float32 layers are bound by their products, which are twice as fast outside.
     if builder.precision == "float32" and goes_layer_by_layer(builder.layout, "float32"):
         return None
     is_smooth = any(_keeps_slope(run, index) for index in indices)
-    is_scaled = mode.reverses or builder.job.parts == 2
+    is_scaled = mode.reverses or builder.job.parts > 1
     if len(layers) > (MOST_SMOOTH_LAYERS if is_smooth and is_scaled else MOST_LAYERS):
+        return None
+    if builder.job.is_curved and sum(padded(each)[1] for each in layers) > MOST_CURVED_COLUMNS:
         return None
     widest = max(*inputs, *(max(padded(each)) for each in layers))
     if widest > (WIDEST if is_scaled else WIDEST_FORWARD) or len(inputs) > MOST_INPUTS:
@@ -150,10 +150,17 @@ def _working_registers(builder: Builder, run: Run, mode: Mode, smooth: bool) -> 
     products = [padded(layer) for layer in run.layers]
     if mode.reverses:
         products += [sizes[::-1] for sizes in products]
-    largest = max(k * builder.type_bytes // 8 + n // 2 for k, n in products)
+    operands_and_sums = [(k * builder.type_bytes // 8, n // 2) for k, n in products]
     waiting = run.most_columns_held() * (4 if mode.reverses else builder.type_bytes) // 8
-    each_part = largest + waiting + (8 if smooth else 0)
-    return builder.job.parts * each_part + (38 if mode.reverses else 32)
+    parts, others = builder.job.parts, 38 if mode.reverses else 32
+    if builder.job.is_curved:
+        # Sums take over from their operands, and a layer's output and slope from its sums.
+        largest = max(
+            parts * max(sums, 2 * operand) + operand for operand, sums in operands_and_sums
+        )
+        return largest + parts * waiting + others
+    each_part = max(map(sum, operands_and_sums)) + waiting + (8 if smooth else 0)
+    return parts * each_part + others
 
 
 def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
@@ -190,12 +197,15 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
             place["slope_at"] = matrix(mode.reverses and _keeps_slope(run, index), n_out)
         places.append(place)
 
-    # Once the team has met for layer i + 1, nobody reads the input of layer i + 2 any more.
     for i, (layer, place) in enumerate(zip(run.layers, places, strict=True)):
         n_out, later = padded(layer)[1], run.layers[i + 2 :]
-        reuses = mode.wants_dparams and bool(later) and padded(later[0])[0] >= n_out
-        own = matrix(mode.wants_dparams and not reuses, n_out)
-        place["gradient_at"] = places[i + 2]["input_at"] if reuses else own
+        if _keeps_slope(run, run.indices[i]):  # each warp has just read its own rows of it
+            place["gradient_at"] = place["slope_at"]
+        elif later and padded(later[0])[0] >= n_out:
+            # Once the team has met for layer i + 1, nobody reads the input of layer i + 2 any more.
+            place["gradient_at"] = places[i + 2]["input_at"]
+        else:
+            place["gradient_at"] = matrix(mode.wants_dparams, n_out)
     return Places(places, encoded_at, block_bytes, team_bytes)
 
 
@@ -210,7 +220,7 @@ def plan_segment(
     """It reads `inputs`. Those of its layers that have them deliver to `boundaries` and `heads`."""
     run, mode, shape = Run(builder.layout, group.layers), group.mode, group.shape
     assert shape
-    nodes = Nodes(run, boundaries, heads, partial(wants_gradient, builder))
+    nodes = Nodes(run, boundaries, heads, partial(wants_gradient, builder), builder.job.is_curved)
     encoding = inline if mode.encodes else None
     threads = 32 * shape.team_warps * shape.teams
     most = builder.multiprocessors
@@ -280,6 +290,6 @@ def plan_segment(
             threads=threads,
             blocks=blocks,
             shared_bytes=shape.shared_bytes,
-            one_field=builder.job.upstream == "Loss",
+            one_field=builder.job.upstream == "Loss" or builder.job.planes > 0,
         )
     )

@@ -171,7 +171,7 @@ def _product(
         given = prefixed("source", term.source.arguments)
         given["weights_at"] = constant(term.layer.weight_offset)
         given["bias_at"] = constant(term.layer.bias_offset or 0)
-        arguments |= prefixed(f"terms{'.rest' * i}.first", given)
+        arguments |= prefixed(f"terms.at<{i}>()", given)
         span = {"first_summed": starts[i], "end_summed": starts[i + 1]}
         definitions.append(term.source.define(f"Source{i}"))
         types = {"Source": f"Source{i}Endpoint"}

@@ -36,8 +36,15 @@ RESULTS = {
     "forward": ("y",),
     "backward": ("dx", "dparams"),
     "double_backward": ("dx", "dparams", "ddy"),
+    "triple_backward": ("dx", "dparams", "ddy"),
 }
-INPUTS = {"forward": (), "backward": ("dy",), "double_backward": ("dy", "ddx", "ddparams")}
+INPUTS = {
+    "forward": (),
+    "backward": ("dy",),
+    "double_backward": ("dy", "ddx", "ddparams"),
+    "triple_backward": ("dy", "u", "v"),
+}
+USUAL = list(RESULTS)[:3]
 
 
 class Fields:
@@ -46,7 +53,7 @@ class Fields:
     def __init__(self, subject, count, n):
         self.subject, self.count, self.n, rng = subject, count, n, np.random.default_rng(0)
         self.values = {
-            name: rng.random((count, *subject._format(name, n)[0])) for name in ("x", "dy", "ddx")
+            name: rng.random((count, *subject._format(name, n)[0])) for name in ("x", "dy", "ddx", "u", "v")
         }
         for name in ("params", "ddparams"):
             weights = [random_params(subject.reference, rng) for _ in range(count)]
@@ -94,7 +101,7 @@ OTHERS = (RAGGED, WIDE, PLANES, STOCHASTIC, replace(DEEP_FIELD, card=None))
 @over(VOLUME_FIELD, BARE_NETWORK, replace(LARGE_GRID, card=None), *OTHERS)
 def test_a_few_fields_have_the_bits_of_their_own_calls(subject, size):
     fields = Fields(subject, 2, subject.rows(size) - 200)
-    for method in RESULTS:
+    for method in USUAL:
         results = fields.run(method, seed=5)
         assert all(np.isfinite(values).all() for values in results.values())
         assert_same_bits(results, fields.one_by_one(method, seed=5))
@@ -111,13 +118,21 @@ def test_a_crowd_with_its_limits_saved_and_workspace(case, device, backend):
         "saved": fields.scratch(field.saved_bytes(n, len(limits))),
         "workspace": fields.scratch(field.workspace_bytes(n, n_fields=len(limits))),
     }
-    for method in list(RESULTS)[: 2 if backend == "emulator" else None]:
+    for method in USUAL[: 2 if backend == "emulator" else None]:
         results = fields.run(method, limits=limits, **options)
         for name in results.keys() - {"dparams"}:
             assert np.isfinite(results[name]).all(axis=2).sum(axis=1)[:3].tolist() == [n, 0, 65]
         assert_close(results, fields.one_by_one(method, limits=limits), case)
     for guarded in fields.held:
         guarded.read("scratch")
+
+
+@over(replace(TINY, network=mlp(16, 1, "Tanh"), card=None))
+def test_the_third_order_takes_fields_and_limits(case, subject):
+    fields, limits = Fields(subject, 20, 130), [130, 0, 65, 200] * 5
+    results = fields.run("triple_backward", limits=limits)
+    assert np.isfinite(results["ddy"]).all(axis=2).sum(axis=1)[:4].tolist() == [130, 0, 65, 130]
+    assert_close(results, fields.one_by_one("triple_backward", limits=limits), case)
 
 
 @over(VOLUME_FIELD)

@@ -16,6 +16,31 @@ template <int N, int Parts> NGPNET_FN Jet<Sums<N>, Parts> true_values(Jet<Sums<N
   return x;
 }
 
+// What any other scale covers. Values have none.
+template <class T, int Parts> NGPNET_FN JetScale<Parts> least_scale() {
+  JetScale<Parts> scale = {};
+  for_each_index<Parts, 1>([&](auto part) { scale[part.value] = both_rows(is_half<T> ? lowest_exponent : 0); });
+  return scale;
+}
+
+template <int Parts> NGPNET_FN JetScale<Parts> covering(JetScale<Parts> a, JetScale<Parts> b) {
+  for_each_index<Parts>([&](auto part) { a[part.value] = covering(a[part.value], b[part.value]); });
+  return a;
+}
+
+// Scales for the activation of curved numbers and for its slope, told from their true values beforehand. Each
+// derivative gains a factor of about k, and a bend also gains the products of the tangents.
+template <class T, Activation A, int N, int Parts>
+NGPNET_FN JetScale<Parts> activated_scale(const Jet<Sums<N>, Parts>& z, float k) {
+  JetScale<Parts> scale = {};
+  NGPNET_UNROLL
+  for (int part = 1; part < Parts; ++part) scale[part] = fitting_scale<T>(z[part], both_rows(exponent_above(k) - 1));
+  NGPNET_UNROLL
+  for (int part = 1; part < Parts - 1 && !is_piecewise_linear(A); ++part)
+    scale[Parts - 1] = covering(scale[Parts - 1], scale[part] + scale[partner_part(part, Parts)]);
+  return scale;
+}
+
 // An activation is linear in its tangent, so the tangent's scale passes through it.
 template <class T, Activation A, int N, int Parts>
 NGPNET_FN Jet<Operand<T, N>, Parts> activated(Jet<Sums<N>, Parts> z, float k) {

@@ -31,15 +31,6 @@ template <class T, int N, bool Transpose> struct PlainWeights {
   }
 };
 
-// The offsets of a term's parameters are arguments, and its `Layer` has 0 for them, so equal layers share a kernel.
-template <class Term> struct TermArguments {
-  typename Term::Source source;
-  int weights_at, bias_at;
-};
-
-template <class Terms> struct ArgumentsOf;
-template <class... Terms> struct ArgumentsOf<List<Terms...>> : Tuple<TermArguments<Terms>...> {};
-
 template <class Config> struct Gemm {
   using Engine = typename Config::Engine;
   using T = typename Config::Type;
@@ -59,20 +50,27 @@ template <class Config> struct Gemm {
   static constexpr bool takes_turns = parts > 2;
   static constexpr int in_flight = takes_turns ? 1 : parts, first_fetched = takes_turns ? first_wanted : 0;
 
+  // The offsets of a term's parameters are arguments, and its `Layer` has 0 for them, so equal layers share a kernel.
+  template <int I> struct TermArguments {
+    typename Terms::template At<I>::Source source;
+    int weights_at, bias_at;
+  };
+
   Batch batch;
   bool backwards;
   const typename Config::Param* params;
   const float* ddparams;
-  ArgumentsOf<Terms> terms;
+  Tuple<TermArguments, Terms::size> terms;
   Target target;
 
   NGPNET_FN void run() {
     const WarpTeam<4> team;
     const int n = batch.size(), splits = block_count() / slices, split = block_index() / slices;
     const int exponent = tangent_weights_exponent();
-    if constexpr (biased) stage_bias<Layer, slice, threads>(bias(0), params + terms.first.bias_at, first_column());
+    const int bias_at = terms.template at<0>().bias_at;
+    if constexpr (biased) stage_bias<Layer, slice, threads>(bias(0), params + bias_at, first_column());
     if constexpr (biased && Config::has_ddparams)
-      stage_bias<Layer, slice, threads>(bias(1), ddparams + terms.first.bias_at, first_column());
+      stage_bias<Layer, slice, threads>(bias(1), ddparams + bias_at, first_column());
     if constexpr (depth >= summed) stage(0, exponent);
     else sync_block();
 
@@ -100,10 +98,10 @@ template <class Config> struct Gemm {
           constexpr bool meets_weights = part >= first_wanted, meets_tangents = part == 0 && Config::has_ddparams;
           if constexpr (meets_weights || meets_tangents) {
             constexpr int following = takes_turns ? first_wanted : part;  // in the next piece
-            Fetched& slot = ahead[part % in_flight];
-            const auto x = operand(slot, scale[part], part);
-            if constexpr (takes_turns && part + 1 < parts) slot = fetch(rows, k, part + 1);
-            else slot = k + piece < summed ? fetch(rows, k + piece, following) : fetch(next, 0, following);
+            Fetched& waiting = ahead[part % in_flight];
+            const auto x = operand(waiting, scale[part], part);
+            if constexpr (takes_turns && part + 1 < parts) waiting = fetch(rows, k, part + 1);
+            else waiting = k + piece < summed ? fetch(rows, k + piece, following) : fetch(next, 0, following);
             if constexpr (meets_weights) weights(0, k % depth).template multiply<Engine>(sums[part], x);
             if constexpr (meets_tangents) weights(1, k % depth).template multiply<Engine>(by_tangent_weights, x);
             if constexpr (takes_turns) Engine::template wait<0>(sums[part]);

@@ -49,6 +49,7 @@ template <class Config> struct ResidentLayers {
   NGPNET_FN Jet<Sums<Layer<L>::out>, parts> forward(const Operands<Layer<L>::in>& a, RowScale tangent) const {
     Jet<Sums<Layer<L>::out>, parts> z;
     start<L, false>(z, a, -tangent);
+    NGPNET_UNROLL
     for (int part = 0; part < parts; ++part) Engine::template wait<0>(z[part]);
     return z;
   }
@@ -86,7 +87,12 @@ template <class Config> struct ResidentLayers {
     }
     if constexpr (biased) sums[0] = bias_rows<N>(bias<L>(0));
     Engine::template multiply<Reverse, biased>(sums[0], x[0], weights<L>(0));
-    if constexpr (parts == 2) Engine::template multiply<Reverse, Config::has_ddparams>(sums[1], x[1], weights<L>(0));
+    NGPNET_UNROLL
+    for (int part = 1; part < parts; ++part) {
+      // Curved numbers' sums need the registers of the operands that have been used.
+      if (part >= 3) Engine::template wait<0>(sums[part - 1]);
+      Engine::template multiply<Reverse, Config::has_ddparams>(sums[part], x[part], weights<L>(0));
+    }
   }
 };
 

@@ -40,8 +40,8 @@ template <class Config> struct Segment {
   const typename Config::Param* params;
   const float* ddparams;
   typename Config::Encoder encoder;  // if `Config::encodes`, which makes the encoding the only input
-  Slots<InputBoundary, n_inputs> inputs;
-  Slots<Exits, n_layers> exits;
+  Tuple<InputBoundary, n_inputs> inputs;
+  Tuple<Exits, n_layers> exits;
   float* partials;  // [blocks][Config::partial_floats]
   u32* found_inf;
 
@@ -58,7 +58,7 @@ template <class Config> struct Segment {
   template <int L>
   using Gradient = WeightGradient<Engine, Config::team_warps, Layer<L>::out, Layer<L>::in, Layer<L>::by_inputs,
                                   (Layer<L>::bias_offset >= 0)>;
-  using Gradients = Slots<Gradient, Config::wants_dparams ? n_layers : 0>;
+  using Gradients = Tuple<Gradient, Config::wants_dparams ? n_layers : 0>;
 
   // The weight gradients of the layers that have the scale of layer `Of`, or by default of all.
   template <int Of = -1> struct SumsOf {
@@ -81,15 +81,15 @@ template <class Config> struct Segment {
     RunningExponent<T> running[n_layers] = {};  // for each layer that has a scale of its own
     // Of the tile at hand:
     Rows rows = {};
-    Slots<Fetched, n_layers> fetched = {};
+    Tuple<Fetched, n_layers> fetched = {};
 
     NGPNET_FN void run() {
       const int n = kernel.batch.size(), step = block_count() * teams * Team::rows;
       int first = (team.index * block_count() + block_index()) * Team::rows;
       const auto rows_at = [&](int team_first) { return team.rows_at(team_first, n, kernel.backwards); };
       // Where there are registers for them, a tile's inputs and its dy or target are loaded a tile ahead.
-      Slots<Stored, n_inputs> next_inputs = {};
-      Slots<Fetched, n_layers> next_fetched = {};
+      Tuple<Stored, n_inputs> next_inputs = {};
+      Tuple<Fetched, n_layers> next_fetched = {};
       const auto load_ahead = [&](Rows next) {
         if constexpr (Config::loads_ahead) next_inputs = load_inputs(next);
         if constexpr (Config::fetches_ahead) fetch_all(next, next_fetched);
@@ -143,8 +143,8 @@ template <class Config> struct Segment {
       if (values.data) values.store(rows, 0, this->template input<0>()[0]);  // for later kernels
     }
 
-    NGPNET_FN Slots<Stored, n_inputs> load_inputs(Rows from) const {
-      Slots<Stored, n_inputs> stored;
+    NGPNET_FN Tuple<Stored, n_inputs> load_inputs(Rows from) const {
+      Tuple<Stored, n_inputs> stored;
       for_each_index<n_inputs>([&](auto index) {
         constexpr int I = decltype(index)::value;
         stored.template at<I>().load(kernel.inputs.template at<I>(), from);
@@ -152,19 +152,17 @@ template <class Config> struct Segment {
       return stored;
     }
 
-    NGPNET_FN void take_inputs(const Slots<Stored, n_inputs>& stored) {
-      if constexpr (parts == 2) {
-        RowScale fit = stored.template at<0>().fitting_tangent_scale();
-        for_each_index<n_inputs, 1>([&](auto index) {
-          fit = covering(fit, stored.template at<decltype(index)::value>().fitting_tangent_scale());
-        });
-        this->tangent_scale = layers.tangent_scale(fit);
-      }
+    NGPNET_FN void take_inputs(const Tuple<Stored, n_inputs>& stored) {
+      for (auto& scale : this->scales) scale = least_scale<T, parts>();
+      if constexpr (parts == 2) this->scales[0][1] = layers.tangent_scale(this->scales[0][1]);
       for_each_index<n_inputs>([&](auto index) {
         constexpr int I = decltype(index)::value;
-        this->template input<I>()[0] = stored.template at<I>().values;
-        if constexpr (parts == 2)
-          this->template input<I>()[1] = stored.template at<I>().tangents_under(this->tangent_scale);
+        auto& scale = this->template node_scale<-1 - I>();
+        scale = covering(scale, stored.template at<I>().scale());
+      });
+      for_each_index<n_inputs>([&](auto index) {
+        constexpr int I = decltype(index)::value;
+        this->template input<I>() = stored.template at<I>().under(this->template node_scale<-1 - I>());
       });
     }
 
@@ -172,7 +170,7 @@ template <class Config> struct Segment {
       return kernel.exits.template at<L>().head.template fetch<Layer<L>::out>(from, 0);
     }
 
-    NGPNET_FN void fetch_all(Rows from, Slots<Fetched, n_layers>& to) const {
+    NGPNET_FN void fetch_all(Rows from, Tuple<Fetched, n_layers>& to) const {
       for_each_index<n_layers>([&](auto index) {
         constexpr int L = decltype(index)::value;
         if constexpr (Layer<L>::has_head) to.template at<L>() = this->template fetch<L>(from);
@@ -184,7 +182,7 @@ template <class Config> struct Segment {
       for_each_index<n_inputs>([&](auto index) {
         const auto& input = kernel.inputs.template at<decltype(index)::value>();
         if constexpr (!Config::encodes && !Config::loads_ahead) input.values.prefetch(next);
-        if constexpr (parts == 2) input.tangents[0].array.prefetch(next);
+        for_each_index<parts - 1>([&](auto k) { input.tangents[k.value].array.prefetch(next); });
       });
       if constexpr (Config::reverses) {
         for_each_index<n_layers>([&](auto index) {
@@ -194,7 +192,7 @@ template <class Config> struct Segment {
         });
         for_each_index<n_inputs>([&](auto index) {
           constexpr int I = decltype(index)::value;
-          if constexpr (InputBoundary<I>::keeps_signs) kernel.inputs.template at<I>().signs.prefetch(next);
+          kernel.inputs.template at<I>().template prefetch_kept<Input<I>::out, parts>(next, 0);
         });
       }
     }
@@ -234,39 +232,48 @@ template <class Config> struct Segment {
       return own_rows<N>(What == Kept::Slope ? Layer<L>::slope_at : Layer<L>::input_at, part).load();
     }
 
-    // The product for the input's gradient is in flight while the team meets for the weights'.
+    // The product for the input's gradient is in flight while the team meets for the weights'. Curved numbers have no
+    // registers for that, and take it afterwards.
     template <int L, class Next>
     NGPNET_FN void through_layer(const Operands<Layer<L>::out>& d, const Operands<Layer<L>::in>&, const Next& next) {
       using This = Layer<L>;
-      if constexpr (Config::wants_dparams && !This::inherits_scale) {
-        SumsOf<L> sums = {gradients};
-        const RowScale scale = this->template gradient_scale<L>()[parts - 1];
-        running[L].cover(team.template greatest_exponent<T>(scale, exchange() + 32), sums);
-      } else if constexpr (L == n_layers - 1) {
-        sync_warp();
-      }
+      constexpr bool overlaps = Config::wants_dparams && !Worker::is_curved;
+      if constexpr (Config::wants_dparams && !This::inherits_scale) cover_products<L>();
+      else sync_warp();
+
       Floats<This::in> p;
-      if constexpr (This::goes_on) this->template start_reverse<L>(p, d);
-
-      if constexpr (Config::wants_dparams) {
-        for (int part = 0; part < parts; ++part) {
-          const RowScale to_running = this->template product_scale<L>(part) - both_rows(running[This::scale_of].value);
-          store<(This::feeds_next || This::has_boundary)>(This::gradient_at, part, scaled(d[part], to_running));
-        }
-        Engine::publish();
-        team.sync();
-        for (int part = 0; part < parts; ++part) {
-          gradients.template at<L>().add(team.warp, team_matrix<This::out>(This::gradient_at, part),
-                                         team_matrix<This::in>(This::input_at, parts - 1 - part));
-        }
-        gradients.template at<L>().add_bias(team.warp, team_matrix<This::out>(This::gradient_at, parts - 1));
-      }
-
-      if constexpr (This::goes_on) {
-        for (int part = 0; part < parts; ++part) Engine::template wait<Config::wants_dparams ? parts : 0>(p[part]);
-      }
+      if constexpr (This::goes_on && overlaps) this->template start_reverse<L>(p, d);
+      if constexpr (Config::wants_dparams) start_weight_gradient<L>(d);
+      if constexpr (This::goes_on && !overlaps) this->template start_reverse<L>(p, d);
+      NGPNET_UNROLL
+      for (int part = 0; part < parts && This::goes_on; ++part) Engine::template wait<overlaps ? parts : 0>(p[part]);
       next(p);
       if constexpr (Config::wants_dparams) gradients.template at<L>().wait();
+    }
+
+    template <int L> NGPNET_FN void cover_products() {
+      SumsOf<L> sums = {gradients};
+      RowScale scale = this->template product_scale<L>(parts - 1);
+      NGPNET_UNROLL
+      for (int part = 0; part < parts - 1; ++part) scale = covering(scale, this->template product_scale<L>(part));
+      running[L].cover(team.template greatest_exponent<T>(scale, exchange() + 32), sums);
+    }
+
+    template <int L> NGPNET_FN void start_weight_gradient(const Operands<Layer<L>::out>& d) {
+      using This = Layer<L>;
+      NGPNET_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        const RowScale to_running = this->template product_scale<L>(part) - both_rows(running[This::scale_of].value);
+        store<(This::feeds_next || This::has_boundary)>(This::gradient_at, part, scaled(d[part], to_running));
+      }
+      Engine::publish();
+      team.sync();
+      NGPNET_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        gradients.template at<L>().add(team.warp, team_matrix<This::out>(This::gradient_at, part),
+                                       team_matrix<This::in>(This::input_at, partner_part(part, parts)));
+      }
+      gradients.template at<L>().add_bias(team.warp, team_matrix<This::out>(This::gradient_at, parts - 1));
     }
 
     // All teams hold the same elements in the same threads, so the others hand theirs to the first.

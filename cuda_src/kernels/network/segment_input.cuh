@@ -45,22 +45,34 @@ template <class T, int Width> struct MatrixColumns {
 template <class Boundary, int N> struct StoredActivations {
   using T = typename Boundary::T;
   using Tangent = typename Boundary::Tangent;
+  static constexpr int parts = Boundary::parts;
   Operand<T, N> values;
-  ScaledOperand<Tangent, N> tangents;
+  LaterParts<ScaledOperand<Tangent, N>, parts> tangents;
 
   NGPNET_FN void load(const Boundary& boundary, Rows rows) {
     values = boundary.values.template load<N>(rows, 0, Readers::One);
-    if constexpr (Boundary::parts == 2) tangents = boundary.tangents[0].template fetch<N>(rows, 0);
+    NGPNET_UNROLL
+    for (int k = 0; k < parts - 1; ++k) tangents[k] = boundary.tangents[k].template fetch<N>(rows, 0);
   }
 
-  NGPNET_FN RowScale fitting_tangent_scale() const {
-    if constexpr (is_same<T, Tangent>) return tangents.scale();
-    else return fitting_scale<T>(to_sums(tangents.values));
+  NGPNET_FN JetScale<parts> scale() const {
+    JetScale<parts> fit = {};
+    NGPNET_UNROLL
+    for (int k = 0; k < parts - 1; ++k) {
+      if constexpr (is_same<T, Tangent>) fit[k + 1] = tangents[k].scale();
+      else fit[k + 1] = fitting_scale<T>(to_sums(tangents[k].values));
+    }
+    return fit;
   }
 
-  NGPNET_FN Operand<T, N> tangents_under(RowScale scale) const {
-    if constexpr (is_same<T, Tangent>) return tangents.under(scale);
-    else return to_operand<T>(scaled(to_sums(tangents.values), -scale));
+  NGPNET_FN Jet<Operand<T, N>, parts> under(JetScale<parts> wanted) const {
+    Jet<Operand<T, N>, parts> x = {values};
+    NGPNET_UNROLL
+    for (int k = 0; k < parts - 1; ++k) {
+      if constexpr (is_same<T, Tangent>) x[k + 1] = tangents[k].under(wanted[k + 1]);
+      else x[k + 1] = to_operand<T>(scaled(to_sums(tangents[k].values), -wanted[k + 1]));
+    }
+    return x;
   }
 };
 

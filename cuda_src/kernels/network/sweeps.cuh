@@ -7,6 +7,9 @@
 // A node that gets its gradient from one layer alone `inherits_scale` from it. Any other adds up true values and
 // chooses a scale of its own, so that one result's gradient cannot drown another's.
 //
+// A tangent keeps one scale through all layers. A bend grows with the square of the tangents, so curved numbers get new
+// scales at each node, and no layer inherits one for their gradient.
+//
 // `Owner` derives from this, has the `layers`, says whether it `keeps_in_shared` memory or in registers what the way
 // back needs, and has:
 //
@@ -34,6 +37,7 @@ enum class Kept { Input, Slope };
 template <class Config, class Owner> struct Sweeps {
   using T = typename Config::Engine::Type;
   static constexpr int parts = Config::parts, n_layers = Config::Layers::size, n_inputs = Config::Inputs::size;
+  static constexpr bool is_curved = parts > 2;
   template <int L> using Layer = typename Config::Layers::template At<greatest(L, 0)>;
   template <int I> using Node = Choose<(I < 0), typename Config::Inputs::template At<greatest(-1 - I, 0)>, Layer<I>>;
   template <int N> using Operands = Jet<Operand<T, N>, parts>;
@@ -44,12 +48,14 @@ template <class Config, class Owner> struct Sweeps {
     Floats<Node<I>::out> p, from_head;
   };
 
-  RowScale tangent_scale = {};
+  JetScale<parts> scales[is_curved ? n_inputs + n_layers : 1] = {};
   JetScale<parts> gradient_scales[n_layers] = {};
-  Slots<State, n_layers, -n_inputs> nodes = {};
+  Tuple<State, n_layers, -n_inputs> nodes = {};
 
-  // Tangents are under `tangent_scale`.
   template <int I> NGPNET_FN auto& input() { return state<-1 - I>().output; }
+
+  // That of a node's output and slope.
+  template <int I> NGPNET_FN JetScale<parts>& node_scale() { return scales[is_curved ? n_inputs + I : 0]; }
 
   NGPNET_FN void forward() {
     for_each_index<n_layers>([&](auto index) { this->template forward_only<decltype(index)::value>(); });
@@ -66,9 +72,9 @@ template <class Config, class Owner> struct Sweeps {
 
   template <int L> NGPNET_FN JetScale<parts> gradient_scale() const { return gradient_scales[Layer<L>::scale_of]; }
 
-  // A weight gradient is d^T a, or d^T a' + d'^T a: each part of d meets the other part of the input, under this scale.
+  // A weight gradient is d^T a, or d^T a' + d'^T a: each part of d meets its partner in the input, under this scale.
   template <int L> NGPNET_FN RowScale product_scale(int part) const {
-    return part == parts - 1 ? gradient_scale<L>()[part] : gradient_scale<L>()[0] + tangent_scale;
+    return gradient_scale<L>()[part] + operand_scale<L>()[partner_part(part, parts)];
   }
 
   template <int L> NGPNET_FN void start_reverse(Floats<Layer<L>::in>& p, const Operands<Layer<L>::out>& d) {
@@ -79,37 +85,52 @@ template <class Config, class Owner> struct Sweeps {
   NGPNET_FN Owner& owner() { return static_cast<Owner&>(*this); }
   template <int I> NGPNET_FN State<I>& state() { return nodes.template at<I>(); }
 
+  template <int L> NGPNET_FN JetScale<parts> operand_scale() const {
+    if constexpr (!is_curved) return scales[0];
+    JetScale<parts> all = least_scale<T, parts>();
+    Layer<L>::Pieces::for_each([&](auto piece) { all = covering(all, scales[is_curved * (n_inputs + piece.node)]); });
+    return all;
+  }
+
   template <int L> NGPNET_FN Operands<Layer<L>::in> operand() {
     Operands<Layer<L>::in> a = {};
     Layer<L>::Pieces::for_each([&](auto piece) {
       using P = decltype(piece);
-      const auto& from = this->template state<P::node>().output;
-      for (int part = 0; part < parts; ++part)
-        for_each_pair<P::width>(
-            [&](int j, int h) { a[part].at[P::at / 8 + j][h] = from[part].at[P::first / 8 + j][h]; });
+      NGPNET_UNROLL
+      for (int part = 0; part < parts; ++part) {
+        auto from = this->template state<P::node>().output[part];
+        if (is_curved && part > 0 && Layer<L>::Pieces::size > 1)
+          from = scaled(from, this->template node_scale<P::node>()[part] - this->template operand_scale<L>()[part]);
+        for_each_pair<P::width>([&](int j, int h) { a[part].at[P::at / 8 + j][h] = from.at[P::first / 8 + j][h]; });
+      }
     });
     return a;
   }
 
-  template <int N> NGPNET_FN Floats<N> true_sums(Floats<N> z) const {
-    if constexpr (parts == 2) z[1] = scaled(z[1], tangent_scale);
-    return z;
+  template <int L> NGPNET_FN Floats<Layer<L>::out> sums(const Operands<Layer<L>::in>& a) {
+    return owner().layers.template forward<L>(a, operand_scale<L>()[parts - 1]);
+  }
+
+  template <int L, int N> NGPNET_FN Floats<N> true_sums(const Floats<N>& z) const {
+    return true_values(z, operand_scale<L>());
   }
 
   template <int L> NGPNET_FN void forward_only() {
     using This = Layer<L>;
-    const Floats<This::out> z = owner().layers.template forward<L>(operand<L>(), tangent_scale);
-    owner().template put<L>(true_sums(z));
-    if constexpr (This::is_read) state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
+    const Floats<This::out> z = sums<L>(operand<L>());
+    owner().template put<L>(true_sums<L>(z));
+    if constexpr (This::is_read && is_curved) activate_curved<L>(true_sums<L>(z));
+    else if constexpr (This::is_read) state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
   }
 
   template <int L> NGPNET_FN void forward_keeping() {
     using This = Layer<L>;
     const Operands<This::in> a = operand<L>();
+    NGPNET_UNROLL
     for (int part = 0; part < parts; ++part) owner().template keep<Kept::Input, L>(part, a[part]);
     Floats<This::out> z = {};
-    if constexpr (This::needs_sums) z = owner().layers.template forward<L>(a, tangent_scale);
-    if constexpr (This::has_head) state<L>().from_head = owner().template head_gradient<L>(true_sums(z));
+    if constexpr (This::needs_sums) z = sums<L>(a);
+    if constexpr (This::has_head) state<L>().from_head = owner().template head_gradient<L>(true_sums<L>(z));
     if constexpr (This::is_read) activate_keeping<L>(z);
   }
 
@@ -118,18 +139,39 @@ template <class Config, class Owner> struct Sweeps {
     constexpr float k = Layer<L>::activation_parameter;
     State<L>& own = state<L>();
     // A slope that goes to shared memory goes first, and frees its registers for the output.
-    if constexpr (!Owner::keeps_in_shared) own.output = activated<T, activation>(z, k);
+    if constexpr (is_curved) activate_curved<L>(true_sums<L>(z));
+    else if constexpr (!Owner::keeps_in_shared) own.output = activated<T, activation>(z, k);
     if constexpr (!is_piecewise_linear(activation)) {
       Floats<N> exact;
       assign(exact, [&](int j, int h, int e) { return activation_slope<activation>(element(z, j, h, e), k); });
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) {
-        own.slope[part] = to_operand<T>(exact[part]);
+        if constexpr (!is_curved) own.slope[part] = to_operand<T>(exact[part]);
         owner().template keep<Kept::Slope, L>(part, own.slope[part]);
       }
     }
-    if constexpr (Owner::keeps_in_shared) own.output = activated<T, activation>(z, k);
+    if constexpr (Owner::keeps_in_shared && !is_curved) own.output = activated<T, activation>(z, k);
     if constexpr (output_tells_sign<L> && !Layer<L>::feeds_next)
       owner().template keep<Kept::Slope, L>(0, own.output[0]);
+  }
+
+  // Pair by pair, so that the output and the slope take over the registers of z, which holds true values.
+  template <int L, int N> NGPNET_FN void activate_curved(const Floats<N>& z) {
+    constexpr Activation activation = Layer<L>::activation;
+    constexpr float k = Layer<L>::activation_parameter;
+    const JetScale<parts> scale = node_scale<L>() = activated_scale<T, activation>(z, k);
+    for_each_pair<N>([&](int j, int h) {
+      const auto pack = [&](Operands<N>& to, Scalar<parts> first, Scalar<parts> second) {
+        NGPNET_UNROLL
+        for (int part = 0; part < parts; ++part) {
+          const float factor = (-scale[part]).factor(h);
+          to[part].at[j][h] = to_pair<T>(factor * first.part[part], factor * second.part[part]);
+        }
+      };
+      const Scalar<parts> first = element(z, j, h, 0), second = element(z, j, h, 1);
+      pack(state<L>().output, activate<activation>(first, k), activate<activation>(second, k));
+      pack(state<L>().slope, activation_slope<activation>(first, k), activation_slope<activation>(second, k));
+    });
   }
 
   template <int L>
@@ -157,6 +199,7 @@ template <class Config, class Owner> struct Sweeps {
       using P = decltype(piece);
       const auto& terms = Node<P::node>::inherits_scale ? p : true_p;
       auto& sum = this->template state<P::node>().p;
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) {
         for_each_element<P::width>(
             [&](int j, int h, int e) { sum[part].at[P::first / 8 + j][h][e] += terms[part].at[P::at / 8 + j][h][e]; });
@@ -184,12 +227,14 @@ template <class Config, class Owner> struct Sweeps {
       const Floats<This::out> product = times_slope<L>(state<L>().p, gradient_scale<L>());
       for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(product[part]);
     } else if constexpr (!This::is_read && !This::has_head) {
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) {
         const auto stored = owner().template stored_gradient<L>(part);
         d[part] = stored.under(choose_scale<L>(part, stored.scale()));
       }
     } else {
       const Floats<This::out> sum = true_gradient<L>();
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part)
         d[part] = to_operand<T>(scaled(sum[part], -choose_scale<L>(part, fitting_scale<T>(sum[part]))));
     }
@@ -202,14 +247,16 @@ template <class Config, class Owner> struct Sweeps {
     if constexpr (This::is_read) sum = times_slope<L>(sum, {});
     if constexpr (This::has_head) add(sum, state<L>().from_head);
     if constexpr (This::has_boundary) {
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) add(sum[part], owner().template stored_gradient<L>(part).true_values());
     }
     return sum;
   }
 
-  // d' must have room for its own values, and for the products of d and the forward tangents.
+  // A d' that passes its scale on must also have room for the products of d and the forward tangents.
   template <int L> NGPNET_FN RowScale choose_scale(int part, RowScale fit) {
-    return gradient_scales[L][part] = part == 0 ? fit : covering(fit, gradient_scales[L][0] + tangent_scale);
+    if (parts == 2 && part == 1) fit = covering(fit, gradient_scales[L][0] + node_scale<L>()[part]);
+    return gradient_scales[L][part] = fit;
   }
 
   template <int L, int N> NGPNET_FN Floats<N> times_slope(Floats<N> p, JetScale<parts> scale) {
@@ -220,9 +267,11 @@ template <class Config, class Owner> struct Sweeps {
       });
     } else if constexpr (Layer<L>::activation != Activation::None) {
       Floats<N> slope;
-      for (int part = 0; part < parts; ++part)
+      NGPNET_UNROLL
+      for (int part = 0; part < parts; ++part) {
         slope[part] = to_sums(owner().template recall<Kept::Slope, L>(part, state<L>().slope[part]));
-      if constexpr (parts == 2) slope[1] = scaled(slope[1], scale[0] + tangent_scale - scale[1]);
+        if (part > 0) slope[part] = scaled(slope[part], scale[0] + node_scale<L>()[part] - scale[part]);
+      }
       assign(p, [&](int j, int h, int e) { return element(slope, j, h, e) * element(p, j, h, e); });
     }
     return p;
