@@ -2,7 +2,7 @@
 // of which only the first `count` are real. The pass's last kernel ends with `close()`, in all threads.
 //
 // Unless the writer `wants_zeros()`, a table's quads of zeros may be left out. `prefetch(first)` starts
-// to fetch the cache lines that a later `put` will read.
+// to fetch the cache lines that later calls of `put` will read, for the 32 parameters from there.
 #pragma once
 
 #include "kernels/optimizer/wrapper_stages.cuh"

@@ -98,6 +98,11 @@ struct AdamClass {
   u32 moves, moves_without_gradient;
 };
 
+// Side by side, the moments of four parameters fill one sector of memory, so a sparse update moves none in vain.
+struct AdamMoments {
+  float first, second;
+};
+
 struct AdamSettings {
   float beta1, beta2;
   float beta1_decay, beta2_decay;  // -ln(beta)

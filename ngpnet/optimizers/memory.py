@@ -32,22 +32,25 @@ class Tensor:
 
     def read(self) -> Iterator[NDArray[Any]]:
         for piece in self._pieces():
-            yield piece.numpy().view(self.at.dtype)
+            yield np.ascontiguousarray(piece.numpy().view(self.at.dtype)[:: self.at.step])
 
     def write(self, next_values: Callable[[int], NDArray[Any]]) -> None:
         """`next_values(n)` gives the `n` values after those that it gave before."""
         for piece in self._pieces():
-            values = next_values(piece.nbytes // np.dtype(self.at.dtype).itemsize)
-            piece.copy_from(values.view(piece.dtype))
+            contents = piece.numpy() if self.at.step > 1 else np.empty(piece.shape, piece.dtype)
+            own = contents.view(self.at.dtype)[:: self.at.step]
+            own[:] = next_values(len(own))
+            piece.copy_from(contents)
 
     def _pieces(self) -> Iterator[DeviceArray]:
         at, unit = self.at, self.buffer.dtype.itemsize
         width = np.dtype(at.dtype).itemsize // unit  # a value, in the buffer's elements
         for field, row in product(range(at.n_fields), range(at.rows)):
             first = field * (self.buffer.size // at.n_fields) + at.offset // unit
-            values = self.buffer[first + row * at.pitch * width :][: at.length * width]
+            run = self.buffer[first + row * at.pitch * width :]
             for start in range(0, at.length, PIECE_LENGTH):
-                yield values[start * width : (start + PIECE_LENGTH) * width]
+                last = min(start + PIECE_LENGTH, at.length) - 1
+                yield run[start * at.step * width : (last * at.step + 1) * width]
 
 
 class OptimizerMemory:

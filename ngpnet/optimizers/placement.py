@@ -46,7 +46,7 @@ class Node:
 class Stored:
     """An array that outlives a step: `rows` runs of `length` values, `pitch` values apart.
 
-    Its buffer is `n_fields` equal parts, and each has such an array.
+    A run has every `step`th value. The buffer is `n_fields` equal parts, each with such an array.
     """
 
     offset: int  # in bytes
@@ -54,6 +54,7 @@ class Stored:
     length: int
     rows: int = 1
     pitch: int = 0
+    step: int = 1
     n_fields: int = 1
 
     @property
@@ -156,12 +157,13 @@ class Placement:
         return len(blocks) * n_shares
 
     def _per_parameter(self, array: Array, path: str, params: _ParamRange) -> int:
-        item_bytes = np.dtype(array.dtype).itemsize
-        start = self._reserve(array.rows * params.capacity * item_bytes)
-        if array.outlives_step:
-            first = start + (params.begin - params.base) * item_bytes
-            self.stored[f"{path}.{array.name}"] = Stored(
-                first, array.dtype, params.end - params.begin, array.rows, params.capacity
+        names, item_bytes = array.members or (array.name,), np.dtype(array.dtype).itemsize
+        step, length = len(names), params.end - params.begin
+        start = self._reserve(array.rows * params.capacity * step * item_bytes)
+        for member, name in enumerate(names if array.outlives_step else ()):
+            first = start + ((params.begin - params.base) * step + member) * item_bytes
+            self.stored[f"{path}.{name}"] = Stored(
+                first, array.dtype, length, array.rows, params.capacity * step, step
             )
         return start
 

@@ -7,6 +7,7 @@ from ngpnet.optimizers.state import SETTLED, Array, Reader, Stage, decay_of
 
 _GRADIENTS = Array("gradients", outlives_step=False)
 _FIRST_MOMENTS, _SECOND_MOMENTS = Array("first_moments"), Array("second_moments")
+_MOMENTS = Array("moments", members=(_FIRST_MOMENTS.name, _SECOND_MOMENTS.name))
 
 LARGEST_GRADIENT = 2.0**63  # an infinite square would stay in Adam's second moment for ever
 
@@ -30,8 +31,8 @@ def parse_adam(keys: Reader) -> Stage:
     )
     # A step count matters only until both bias corrections reach 1, and may saturate after that.
     bits = 16 if decay_of(max(betas)) * (2**16 - 1) >= SETTLED else 32
-    arrays = _FIRST_MOMENTS, _SECOND_MOMENTS, Array("counts", f"uint{bits}")
-    return keys.stage(rate, settings, *arrays, types=(f"u{bits}",))
+    counts = Array("counts", f"uint{bits}")
+    return keys.stage(rate, settings, _MOMENTS, counts, types=(f"u{bits}",))
 
 
 def _adam_for_network(keys: Reader) -> bytes:

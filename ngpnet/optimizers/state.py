@@ -24,6 +24,7 @@ class Array:
     dtype: str = "float32"
     rows: int = 1
     outlives_step: bool = True
+    members: tuple[str, ...] = ()  # if each value is a struct of `dtype`s, which are saved apart
 
 
 @dataclass(frozen=True)

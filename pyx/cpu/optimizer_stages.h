@@ -24,7 +24,8 @@ struct OptimizerStage {
 
 template <class Count> struct AdamArrays {
   const float* gradients;
-  float *weights, *first_moments, *second_moments;
+  float* weights;
+  AdamMoments* moments;
   Count* counts;
 
   // Parameters [begin, end), all of one class. Runs in which nothing moves are passed over.
@@ -38,7 +39,7 @@ template <class Count> struct AdamArrays {
         if (!rule.moves(kind, float(any))) continue;
         NGPNET_INDEPENDENT_ITERATIONS
         for (i64 i = first; i < last; ++i) {
-          rule.apply(kind, gradients[i], weights[i], first_moments[i], second_moments[i], counts[i]);
+          rule.apply(kind, gradients[i], weights[i], moments[i].first, moments[i].second, counts[i]);
         }
       }
     });
@@ -100,7 +101,7 @@ struct StageStep {
   }
 
   template <class Count> void adam() const {
-    const AdamArrays<Count> arrays = {gradients, buffers.params, array(0), array(4), array<Count>(8)};
+    const AdamArrays<Count> arrays = {gradients, buffers.params, array<AdamMoments>(0), array<Count>(8)};
     const AdamRule rule(settings<AdamSettings>(), info);
     for_each_range([&](i64 first, i64 last) {
       const i64 first_in_tables = std::clamp(i64(buffers.n_network_params), first, last);

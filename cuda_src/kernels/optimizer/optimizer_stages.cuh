@@ -48,6 +48,7 @@ template <class Stage> struct StageTree {
 template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   static constexpr bool averages = false;
   using Counts = Vector<Count, 4>;
+  using TwoMoments = Vector<AdamMoments, 2>;
 
   OptimizerBuffers buffers;
   AdamRule rule;
@@ -59,8 +60,8 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
 
   NGPNET_FN void prefetch(u64 first) const {
     prefetch_to_l2(buffers.params + first);
-    prefetch_to_l2(buffers.array<float>(ArraysOffset) + first);
-    prefetch_to_l2(buffers.array<float>(ArraysOffset + 4) + first);
+    prefetch_to_l2(buffers.array<AdamMoments>(ArraysOffset) + first);
+    prefetch_to_l2(buffers.array<AdamMoments>(ArraysOffset) + first + 16);
     prefetch_to_l2(buffers.array<Count>(ArraysOffset + 8) + first);
   }
 
@@ -79,23 +80,22 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
   // because the next batch reads them. Streaming loads would take a quarter longer where few groups move.
   NGPNET_FN void update_group(u64 first, const Quad& gradients, int in_network) const {
     Quad* const weights_at = reinterpret_cast<Quad*>(buffers.params + first);
-    Quad* const first_moments_at = buffers.array<Quad>(ArraysOffset) + first / 4;
-    Quad* const second_moments_at = buffers.array<Quad>(ArraysOffset + 4) + first / 4;
+    TwoMoments* const moments_at = buffers.array<TwoMoments>(ArraysOffset) + first / 2;
     Counts* const counts_at = buffers.array<Counts>(ArraysOffset + 8) + first / 4;
 
     Quad weights = *weights_at;
-    Quad first_moments = *first_moments_at, second_moments = *second_moments_at;
+    TwoMoments moments[] = {moments_at[0], moments_at[1]};
     Counts counts = *counts_at;
     const AdamClass network = rule.settings.network, tables = rule.settings.tables;
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) {
       AdamClass kind = tables;
       if (i < in_network) kind = network;
-      rule.apply(kind, gradients[i], weights[i], first_moments[i], second_moments[i], counts[i]);
+      AdamMoments& own = moments[i / 2][i % 2];
+      rule.apply(kind, gradients[i], weights[i], own.first, own.second, counts[i]);
     }
     *weights_at = weights;
-    store_streaming(first_moments_at, first_moments);
-    store_streaming(second_moments_at, second_moments);
+    for (int i = 0; i < 2; ++i) store_streaming(moments_at + i, moments[i]);
     store_streaming(counts_at, counts);
   }
 };
