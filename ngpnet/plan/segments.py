@@ -163,6 +163,14 @@ def _working_registers(builder: Builder, run: Run, mode: Mode, smooth: bool) -> 
     return parts * each_part + others
 
 
+def _reads_input_again(builder: Builder, run: Run, mode: Mode) -> bool:
+    """Whether the input reaches shared memory only for its weight gradient, in the next layer's
+    place. For curved numbers that can make room for a second team."""
+    widths = [padded(layer)[0] for layer in run.layers[:2]]
+    has_place = len(widths) == 2 and widths[0] <= widths[1]
+    return builder.job.is_curved and mode.wants_dparams and run.has_plain_input and has_place
+
+
 def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
     copies, parts = 2 if builder.job.ddparams else 1, builder.job.parts
     block_bytes, team_bytes = EXCHANGE_BYTES, 0
@@ -176,7 +184,7 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
 
     encoded_at = matrix(mode.encodes, run.layout.encoding.width)
     places: list[dict[str, int]] = []
-    holds_signs = False
+    holds_signs, reads_again = False, _reads_input_again(builder, run, mode)
     for index, layer in zip(run.indices, run.layers, strict=True):
         n_in, n_out = padded(layer)
         bias_at = block_bytes + copies * n_in * n_out * builder.type_bytes
@@ -185,7 +193,7 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
 
         if mode.encodes and not places and run.is_whole_input(ENCODING, index):
             place["input_at"] = encoded_at
-        else:
+        elif places or not reads_again:
             input_parts = parts if mode.wants_dparams else 1
             place["input_at"] = matrix(mode.wants_dparams or holds_signs, n_in, input_parts)
         # A kinked activation's slope follows from its output, which is often the next input.
@@ -196,6 +204,8 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
         else:
             place["slope_at"] = matrix(mode.reverses and _keeps_slope(run, index), n_out)
         places.append(place)
+    if reads_again:
+        places[0]["input_at"] = places[1]["input_at"]
 
     for i, (layer, place) in enumerate(zip(run.layers, places, strict=True)):
         n_out, later = padded(layer)[1], run.layers[i + 2 :]
@@ -273,6 +283,7 @@ def plan_segment(
         wants_dparams=mode.wants_dparams,
         reverses=mode.reverses,
         loads_ahead=shape.loads_ahead,
+        reads_input_again=_reads_input_again(builder, run, mode),
         fetches_ahead=mode.reverses and head_widths == {16},
         threads=threads,
         team_warps=shape.team_warps,
