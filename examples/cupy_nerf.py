@@ -163,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     text = "a transforms.json, or its directory; default: a few balls, rendered here"
     parser.add_argument("scene", nargs="?", type=Path, help=text)
-    parser.add_argument("--steps", type=int, default=2500, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=2000, help="default: %(default)s")
     text = "pictures are shrunk to it; default: %(default)s"
     parser.add_argument("--max-side", type=int, default=480, help=text)
     parser.add_argument("--out", type=Path, default="held_out.png", help="default: %(default)s")

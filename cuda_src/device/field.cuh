@@ -36,7 +36,7 @@ template <class Field, int Warps, int Offset, bool HasDdparams> class DeviceFiel
   template <int Parts> struct Config : Field {
     using Layers = typename PlacedLayers<typename Field::Layers, weights_at, copies>::Type;
     static constexpr int parts = Parts, threads = 32 * Warps;
-    static constexpr bool has_ddx = Parts == 2, has_ddparams = Parts == 2 && HasDdparams;
+    static constexpr bool reverses = true, has_ddx = Parts == 2, has_ddparams = Parts == 2 && HasDdparams;
   };
 
  public:

@@ -75,9 +75,7 @@ template <class T, int N> struct ScaledOperand {
     Operand<T, N> x;
     for_each_group<N>([&](auto first, auto width) {
       constexpr int c = decltype(first)::value, n = decltype(width)::value;
-      Operand<T, n> group;
-      for_each_pair<n>([&](int j, int h) { group.at[j][h] = values.at[c / 8 + j][h]; });
-      group = scaled(group, scales[c / group_width] - wanted);
+      const Operand<T, n> group = scaled(columns_of<c, n>(values), scales[c / group_width] - wanted);
       for_each_pair<n>([&](int j, int h) { x.at[c / 8 + j][h] = group.at[j][h]; });
     });
     return x;

@@ -127,4 +127,10 @@ template <int First, int Width, int N> NGPNET_FN Sums<Width> columns_of(const Su
   return part;
 }
 
+template <int First, int Width, class T, int N> NGPNET_FN Operand<T, Width> columns_of(const Operand<T, N>& x) {
+  Operand<T, Width> part;
+  for_each_pair<Width>([&](int j, int h) { part.at[j][h] = x.at[First / 8 + j][h]; });
+  return part;
+}
+
 }  // namespace ngpnet

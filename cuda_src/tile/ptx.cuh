@@ -117,6 +117,49 @@ template <class T> NGPNET_FN void store_streaming(T* address, T value) {
 
 NGPNET_FN u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// ---- Copies from global to shared memory in the background, from sm_80 on. A word of shared memory counts the
+// `arrivals` of one copy after another. One thread prepares it, and a barrier must follow.
+
+template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(arrivals))
+               : "memory");
+#else
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(arrivals)), "n"(Threads) : "memory");
+#endif
+}
+
+// By the whole block. The size and both addresses are multiples of 16.
+template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char* from, u64* arrivals) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .pred first; setp.eq.u32 first, %4, 0;"
+      "@first mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
+      "@first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
+      ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(shared_address(arrivals)), "r"(thread_index()) : "memory");
+#else
+  NGPNET_UNROLL
+  for (int first = 0; first < Bytes; first += 16 * Threads) {
+    const int i = first + 16 * thread_index();
+    if (first + 16 * Threads <= Bytes || i < Bytes)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + i)), "l"(from + i) : "memory");
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(arrivals)) : "memory");
+#endif
+}
+
+// For the copy of that number, from 0, which must be the latest to have started. Products can then read it.
+NGPNET_FN void wait_for_copy(u64* arrivals, u32 number) {
+#if __CUDA_ARCH__ >= 900
+#define NGPNET_WAIT "try_wait"
+#else
+#define NGPNET_WAIT "test_wait"
+#endif
+  asm volatile("{.reg .pred done; again: mbarrier." NGPNET_WAIT ".parity.shared.b64 done, [%0], %1; @!done bra again;}"
+               ::"r"(shared_address(arrivals)), "r"(number % 2) : "memory");
+#undef NGPNET_WAIT
+}
+
 // ---- Pairs of 16-bit numbers. T is Half or BFloat, and the first number is in the low bits.
 
 // Rounds to nearest even. With `Rectify`, negative numbers become 0 and NaN stays NaN.

@@ -45,11 +45,12 @@ class Tensor:
     def _pieces(self) -> Iterator[DeviceArray]:
         at, unit = self.at, self.buffer.dtype.itemsize
         width = np.dtype(at.dtype).itemsize // unit  # a value, in the buffer's elements
+        count = PIECE_LENGTH // at.step
         for field, row in product(range(at.n_fields), range(at.rows)):
             first = field * (self.buffer.size // at.n_fields) + at.offset // unit
             run = self.buffer[first + row * at.pitch * width :]
-            for start in range(0, at.length, PIECE_LENGTH):
-                last = min(start + PIECE_LENGTH, at.length) - 1
+            for start in range(0, at.length, count):
+                last = min(start + count, at.length) - 1
                 yield run[start * at.step * width : (last * at.step + 1) * width]
 
 

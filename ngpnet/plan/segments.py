@@ -16,6 +16,7 @@ from ngpnet.plan.layers import (
     reserve_partials,
 )
 from ngpnet.plan.nodes import Nodes
+from ngpnet.plan.panels import Panels, plan_packing
 from ngpnet.plan.program import Blocks
 from ngpnet.plan.saved import PIECEWISE_LINEAR, goes_layer_by_layer
 from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
@@ -30,6 +31,7 @@ MOST_REGISTERS = 255  # of a thread
 SPILLED_REGISTERS = 8  # a few spills cost less than another segment
 MOST_TEAMS = 6
 MOST_INPUTS = 4
+RINGS = (8, 4)  # buffers for streamed weights, the better first
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
@@ -62,6 +64,7 @@ class SegmentShape:
     teams: int
     whole_warpgroups: bool
     loads_ahead: bool
+    n_buffers: int  # 0 if the weights stay in shared memory
     places: Places
     shared_bytes: int
 
@@ -129,15 +132,26 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
         return None
     registers = min(registers, MOST_REGISTERS)
 
-    places = _place(builder, run, mode, 16 * team_warps)
-    threads = 32 * team_warps
-    for teams in range(min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8))), 0, -1):
-        handover = EXCHANGE_BYTES + (teams - 1) * threads * sums * 4
-        shared_bytes = max(places.teams_at + teams * places.team_bytes, handover)
-        if shared_bytes <= builder.limits.shared_bytes:
-            whole = all(split == 16 * team_warps for split, _ in sides)
-            return SegmentShape(team_warps, teams, whole, loads_ahead, places, shared_bytes)
+    threads, whole = 32 * team_warps, all(split == 16 * team_warps for split, _ in sides)
+    most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))
+    may_stream = not is_scaled and _may_stream(builder, run, is_smooth)
+    for n_buffers in (0, *RINGS) if may_stream else (0,):
+        places = _place(builder, run, mode, 16 * team_warps, n_buffers)
+        for teams in range(most_teams, 1 if n_buffers else 0, -1):
+            handover = EXCHANGE_BYTES + (teams - 1) * threads * sums * 4
+            size = max(places.teams_at + teams * places.team_bytes, handover)
+            if size <= builder.limits.shared_bytes:
+                return SegmentShape(team_warps, teams, whole, loads_ahead, n_buffers, places, size)
     return None
+
+
+def _may_stream(builder: Builder, run: Run, is_smooth: bool) -> bool:
+    """Reading the weights from L2 for every two tiles costs less than wide rows' trip to memory."""
+    fills_card = not (builder.is_small or builder.is_crowded)
+    # The code of more smooth layers would outgrow the instruction cache.
+    is_short = 1 < len(run.layers) <= (MOST_SMOOTH_LAYERS if is_smooth else MOST_LAYERS)
+    is_wide = builder.type_bytes == 2 and goes_layer_by_layer(run.layout, builder.precision)
+    return builder.limits.architecture >= 80 and fills_card and is_short and is_wide
 
 
 def _keeps_slope(run: Run, index: int) -> bool:
@@ -171,9 +185,10 @@ def _reads_input_again(builder: Builder, run: Run, mode: Mode) -> bool:
     return builder.job.is_curved and mode.wants_dparams and run.has_plain_input and has_place
 
 
-def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
+def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) -> Places:
     copies, parts = 2 if builder.job.ddparams else 1, builder.job.parts
-    block_bytes, team_bytes = EXCHANGE_BYTES, 0
+    panels = Panels(run.layers)
+    block_bytes, team_bytes = EXCHANGE_BYTES + n_buffers * panels.bytes_each, 0
 
     def matrix(is_needed: bool, width: int, parts: int = parts) -> int:
         nonlocal team_bytes
@@ -187,8 +202,9 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int) -> Places:
     holds_signs, reads_again = False, _reads_input_again(builder, run, mode)
     for index, layer in zip(run.indices, run.layers, strict=True):
         n_in, n_out = padded(layer)
-        bias_at = block_bytes + copies * n_in * n_out * builder.type_bytes
-        place = {"weights_at": block_bytes, "bias_at": bias_at}
+        bias_at = block_bytes + (0 if n_buffers else copies * n_in * n_out * builder.type_bytes)
+        place = {"depth": panels.depth(layer)} if n_buffers else {"weights_at": block_bytes}
+        place["bias_at"] = bias_at
         block_bytes = round_up(bias_at + copies * 4 * n_out * (layer.bias_offset is not None), 128)
 
         if mode.encodes and not places and run.is_whole_input(ENCODING, index):
@@ -268,6 +284,13 @@ def plan_segment(
         definitions.append(encoding.definitions)
         arguments |= prefixed("encoder", encoding.arguments)
 
+    ring: dict[str, int] = {}
+    if shape.n_buffers:
+        panels = Panels(run.layers)
+        arguments["panels"] = plan_packing(builder, panels)
+        ring = {"n_buffers": shape.n_buffers, "buffers_at": EXCHANGE_BYTES}
+        ring |= {"n_panels": panels.firsts[-1], "panel_bytes": panels.bytes_each}
+
     types = {
         "Engine": builder.engine(whole_warpgroups=shape.whole_warpgroups),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
@@ -291,6 +314,8 @@ def plan_segment(
         teams_at=shape.places.teams_at,
         team_bytes=shape.places.team_bytes,
         partial_floats=partials_at[-1],
+        streams=bool(ring),
+        **ring,
     )
     builder.launches.append(
         make_launch(

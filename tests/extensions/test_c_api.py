@@ -24,6 +24,7 @@ from tests.extensions.table import (
 )
 from tests.field.buffers import GuardedBuffer
 from tests.field.cases import DEEP_FIELD, IMAGE_FIELD, VOLUME_FIELD, Case, grid, mlp, over
+from tests.field.graphs import RADIANCE_FIELD
 from tests.field.subject import Subject, assert_same_bits
 from tests.runtime.recording import Recorder
 
@@ -120,6 +121,13 @@ def test_saved_and_workspace_change_nothing(case, device, backend):
     assert members["workspace_bytes"] >= field.workspace_bytes(n, passes)
     subject.forward(batch, **members)
     assert_same_bits(subject.backward(batch, ("dparams",), **members), expected)
+
+
+@over(replace(RADIANCE_FIELD, card=None))
+def test_a_graph_matches_the_reference(case, device, backend):
+    subject, _field = through_table(case, device, backend, FULL_PASSES)
+    subject.check_first_order("small")
+    subject.check_second_order("small")
 
 
 def test_a_call_before_prepare_says_so():

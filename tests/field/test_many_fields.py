@@ -53,7 +53,8 @@ class Fields:
     def __init__(self, subject, count, n):
         self.subject, self.count, self.n, rng = subject, count, n, np.random.default_rng(0)
         self.values = {
-            name: rng.random((count, *subject._format(name, n)[0])) for name in ("x", "dy", "ddx", "u", "v")
+            name: rng.random((count, *subject._format(name, n)[0]))
+            for name in ("x", "dy", "ddx", "u", "v")
         }
         for name in ("params", "ddparams"):
             weights = [random_params(subject.reference, rng) for _ in range(count)]

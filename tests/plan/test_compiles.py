@@ -52,7 +52,7 @@ PLANS = [
 ]
 
 
-def kernels_of(case, name, limits):
+def kernels_of(case, name, limits, schedule=None):
     layout = build_layout(parse_field(*case.config))
     spec = FieldSpec(layout, case.precision, case.output_dtype, case.param_dtype)
     if name == "gradient":
@@ -63,8 +63,8 @@ def kernels_of(case, name, limits):
         plan = ngpnet.plan.plan_laplacian_gradient(spec, limits, "L2")
     else:
         plan = ngpnet.plan.plan_pass(spec, limits, PASSES[name])
-    schedules = plan.schedules
-    return [launch.kernel for schedule in schedules for launch in schedule.launches]
+    schedules = [getattr(plan, schedule)] if schedule else plan.schedules
+    return [launch.kernel for each in schedules for launch in each.launches]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-// A graph of layers, fused. Blocks are persistent, weights stay in shared memory, and activations
+// A graph of layers, fused. Blocks are persistent, weights stay in shared memory or stream through it, and activations
 // pass from layer to layer in registers. The reverse sweep recomputes them instead of reading them.
 //
 // It may read several boundaries, and each layer may have a boundary, a head or both.
@@ -13,6 +13,7 @@
 
 #include "kernels/network/head.cuh"
 #include "kernels/network/segment_input.cuh"
+#include "kernels/network/streamed_layers.cuh"
 #include "kernels/network/sweeps.cuh"
 #include "tile/weight_gradient.cuh"
 
@@ -39,6 +40,7 @@ template <class Config> struct Segment {
   bool backwards;
   const typename Config::Param* params;
   const float* ddparams;
+  const char* panels;                // if it `Config::streams`
   typename Config::Encoder encoder;  // if `Config::encodes`, which makes the encoding the only input
   Tuple<InputBoundary, n_inputs> inputs;
   Tuple<Exits, n_layers> exits;
@@ -77,7 +79,7 @@ template <class Config> struct Segment {
   struct Worker : Sweeps<Config, Worker> {
     Segment& kernel;
     const Team team = {};
-    ResidentLayers<Config> layers = {};
+    Choose<Config::streams, StreamedLayers<Config>, ResidentLayers<Config>> layers = {};
     Gradients gradients = {};
     RunningExponent<T> running[n_layers] = {};  // for each layer that has a scale of its own
     // Of the tile at hand:
@@ -96,9 +98,12 @@ template <class Config> struct Segment {
         if constexpr (Config::fetches_ahead) fetch_all(next, next_fetched);
       };
       if (first < n) load_ahead(rows_at(first));
-      layers.stage(kernel.params, kernel.ddparams, exchange());
+      if constexpr (Config::streams) layers.stage(kernel.params, kernel.panels);
+      else layers.stage(kernel.params, kernel.ddparams, exchange());
 
-      for (; first < n; first += step) {
+      // Streaming takes the whole block, so a team without rows goes through the motions while the first has some.
+      const int lead = Config::streams ? team.index * block_count() * Team::rows : 0;
+      for (; first - lead < n; first += step) {
         rows = rows_at(first);
         // The last tile's products may still be reading the team's matrices.
         if constexpr (Config::wants_dparams) team.sync();
@@ -113,6 +118,7 @@ template <class Config> struct Segment {
         if constexpr (Config::reverses) this->forward_and_back();
         else this->forward();
       }
+      if constexpr (Config::streams) layers.finish();
       if constexpr (Config::wants_dparams) store_gradients();
       for_each_index<n_layers>([&](auto index) {
         constexpr int L = decltype(index)::value;

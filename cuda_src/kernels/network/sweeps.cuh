@@ -43,9 +43,12 @@ template <class Config, class Owner> struct Sweeps {
   template <int N> using Operands = Jet<Operand<T, N>, parts>;
   template <int N> using Floats = Jet<Sums<N>, parts>;
 
+  // NVRTC leaves an object of more than 8 KiB in local memory, even if little of it is ever live.
   template <int I> struct State {
-    Operands<Node<I>::out> output, slope;  // as an operand, the slope waits in half the space
-    Floats<Node<I>::out> p, from_head;
+    Operands<Node<I>::out> output;
+    Choose<Config::reverses, Operands<Node<I>::out>, Absent> slope;  // as an operand, it waits in half the space
+    Choose<Config::reverses, Floats<Node<I>::out>, Absent> p;
+    Choose<Config::reverses && I >= 0 && Layer<I>::has_head, Floats<Node<I>::out>, Absent> from_head;
   };
 
   JetScale<parts> scales[is_curved ? n_inputs + n_layers : 1] = {};
@@ -170,7 +173,8 @@ template <class Config, class Owner> struct Sweeps {
       };
       const Scalar<parts> first = element(z, j, h, 0), second = element(z, j, h, 1);
       pack(state<L>().output, activate<activation>(first, k), activate<activation>(second, k));
-      pack(state<L>().slope, activation_slope<activation>(first, k), activation_slope<activation>(second, k));
+      if constexpr (Config::reverses)
+        pack(state<L>().slope, activation_slope<activation>(first, k), activation_slope<activation>(second, k));
     });
   }
 

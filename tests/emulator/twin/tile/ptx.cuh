@@ -100,6 +100,40 @@ template <class T> NGPNET_FN void store_streaming(T* address, T value) {
 
 using emulator::shared_address;
 
+// ---- Copies in the background. One spoils its target at once, and arrives only when it is waited for.
+
+struct Copy {
+  char* to;
+  const char* from;
+  u32 bytes, n_started;
+
+  static Copy& of(u64* arrivals) {
+    static Copy by_word[32];
+    return by_word[shared_address(arrivals) / 8 % 32];
+  }
+};
+
+template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) { Copy::of(arrivals) = {}; }
+
+template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char* from, u64* arrivals) {
+  static_assert(Bytes % 16 == 0);
+  if (thread_index() != 0) return;
+  Copy& copy = Copy::of(arrivals);
+  if (copy.bytes) emulator::fail("a copy starts, but nobody has waited for the one before");
+  emulator::check_alignment(to, 16), emulator::check_alignment(from, 16);
+  __builtin_memset(to, 0xff, Bytes);
+  copy = {to, from, Bytes, copy.n_started + 1};
+}
+
+NGPNET_FN void wait_for_copy(u64* arrivals, u32 number) {
+  Copy& copy = Copy::of(arrivals);
+  if (number + 1 != copy.n_started) emulator::fail("copy %u is waited for, but %u have started", number, copy.n_started);
+  if (!copy.bytes) return;
+  __builtin_memcpy(copy.to, copy.from, copy.bytes);
+  copy.bytes = 0;
+  emulator::fence_shared_for_products();
+}
+
 // ---- Pairs of 16-bit numbers
 
 template <class T> constexpr auto format_of = is_half<T> ? emulator::Format::half : emulator::Format::bfloat;
