@@ -9,17 +9,18 @@ from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
 from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
-RUN_BITS = 8  # a run of entries stays together in a slice
+LONG_RUN_BITS, SHORT_RUN_BITS = 8, 7  # a run of entries stays together in a slice
+MOST_ENTRIES_IN_LONG_RUNS = 2**21
 SPLIT_SLOT_BITS = 15  # of a record that splits
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 MOST_TILES = 1024  # in a chunk
-ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
+ROUND_BYTES_PER_ROW = 1200  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 MOST_PAIRED_FLOATS = 16
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64  # a thread
-NARROW_SUM_THREADS, WIDE_SUM_THREADS = 256, 512  # for entries of up to two features, and of more
-SUMS_PER_THREAD = 16
+NARROW_SUMS, WIDE_SUMS = 4096, 8192  # of a block, for entries of up to two features and of more
+MOST_SUM_THREADS, SUMS_PER_THREAD = 512, 16
 FILL = 0.8  # of a block's sums, by a slice of the usual number of records
 
 
@@ -84,14 +85,25 @@ class Binning:
         return self.group_size * (12 if self.scatter.floating else 8)
 
     @property
+    def run_bits(self) -> int:
+        """Long runs suit memory. Short ones deal the points along a line out to more blocks."""
+        return LONG_RUN_BITS if self.entries <= MOST_ENTRIES_IN_LONG_RUNS else SHORT_RUN_BITS
+
+    @property
+    def most_sums(self) -> int:
+        return NARROW_SUMS if self.scatter.grid.n_features <= 2 else WIDE_SUMS
+
+    @property
     def sum_threads(self) -> int:
-        return NARROW_SUM_THREADS if self.scatter.grid.n_features <= 2 else WIDE_SUM_THREADS
+        """Many speed up a crowded slice. An optimizer's reads overlap better in small blocks."""
+        is_optimizer = self.scatter.builder.job.sink.is_optimizer
+        return self.most_sums // SUMS_PER_THREAD if is_optimizer else MOST_SUM_THREADS
 
     @property
     def capacity(self) -> int:
         """The groups that a block has sums for."""
         fitting = self.scatter.builder.limits.shared_bytes // 2 // self.group_bytes
-        return min(self.sum_threads * SUMS_PER_THREAD // self.group_size, fitting) // 32 * 32
+        return min(self.most_sums // self.group_size, fitting) // 32 * 32
 
     @property
     def rows_per_slice(self) -> int:
@@ -106,7 +118,7 @@ class Binning:
         addressable = _bits_to_count(self.entries) - SPLIT_SLOT_BITS
         blocks = 2 * self.scatter.builder.limits.multiprocessors
         filling = min(
-            _bits_to_count(blocks // len(self.levels)), _bits_to_count(self.entries) - RUN_BITS
+            _bits_to_count(blocks // len(self.levels)), _bits_to_count(self.entries) - self.run_bits
         )
         return min(max(addressable, filling, 0), MOST_SLICE_BITS)
 
@@ -117,7 +129,7 @@ class Binning:
         while (
             bits < MOST_SLICE_BITS
             and self.groups(bits) > self.capacity
-            and self.entries >> bits > 1 << RUN_BITS
+            and self.entries >> bits > 1 << self.run_bits
         ):
             bits += 1
         return bits
@@ -128,7 +140,7 @@ class Binning:
 
     def groups(self, slice_bits: int) -> int:
         """Of a slice."""
-        slots = round_up(divide_up(self.entries, 1 << slice_bits), 1 << RUN_BITS)
+        slots = round_up(divide_up(self.entries, 1 << slice_bits), 1 << self.run_bits)
         return slots * self.scatter.grid.n_features // self.group_size
 
     def config(self, types: dict[str, str], **more: Constant) -> str:
@@ -138,7 +150,7 @@ class Binning:
             paired=self.sides == 2,
             splits=self.splits,
             tile_rows=self.tile_rows,
-            run_bits=RUN_BITS,
+            run_bits=self.run_bits,
             rows_per_slice=self.rows_per_slice,
             least_slice_bits=self.least_slice_bits,
             most_slice_bits=self.most_slice_bits,

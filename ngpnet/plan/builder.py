@@ -242,6 +242,11 @@ class Builder:
         return CROWDED_BLOCKS if self.is_crowded and fits else 1
 
     @property
+    def has_wgmma(self) -> bool:
+        """Without it, a product's weights pass through registers."""
+        return self.limits.architecture == 90
+
+    @property
     def may_share_card(self) -> bool:
         """Whether two launches can run side by side; see `make_launch`."""
         return self.limits.architecture == 90 and not self.is_small
@@ -252,8 +257,8 @@ class Builder:
     def engine_for(self, dtype: str, *, whole_warpgroups: bool = True) -> str:
         if dtype == "float32":
             return "SplitEngine" if self.limits.architecture >= 80 else "FloatEngine"
-        is_hopper = self.limits.architecture == 90 and whole_warpgroups
-        return f"{'WarpgroupEngine' if is_hopper else 'WarpEngine'}<{TYPE_NAMES[dtype]}>"
+        name = "WarpgroupEngine" if self.has_wgmma and whole_warpgroups else "WarpEngine"
+        return f"{name}<{TYPE_NAMES[dtype]}>"
 
     def doing(self, job: Job) -> "Builder":
         """A builder that adds another job's launches to the same schedule."""

@@ -29,6 +29,7 @@ WIDEST, WIDEST_FORWARD = 256, 320
 REGISTERS = 65536  # of a multiprocessor
 MOST_REGISTERS = 255  # of a thread
 SPILLED_REGISTERS = 8  # a few spills cost less than another segment
+WEIGHT_REGISTERS = 8  # without wgmma
 MOST_TEAMS = 6
 MOST_INPUTS = 4
 RINGS = (8, 4)  # buffers for streamed weights, the better first
@@ -130,11 +131,12 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     registers += input_registers if loads_ahead else 0
     if registers > MOST_REGISTERS + SPILLED_REGISTERS:
         return None
-    registers = min(registers, MOST_REGISTERS)
+    registers = min(registers + (0 if builder.has_wgmma else WEIGHT_REGISTERS), MOST_REGISTERS)
 
     threads, whole = 32 * team_warps, all(split == 16 * team_warps for split, _ in sides)
     most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))
-    may_stream = not is_scaled and _may_stream(builder, run, is_smooth)
+    # Teams that stream run in step, so a smooth activation would leave the tensor cores idle.
+    may_stream = not (is_scaled or is_smooth) and _may_stream(builder, run)
     for n_buffers in (0, *RINGS) if may_stream else (0,):
         places = _place(builder, run, mode, 16 * team_warps, n_buffers)
         for teams in range(most_teams, 1 if n_buffers else 0, -1):
@@ -145,13 +147,11 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     return None
 
 
-def _may_stream(builder: Builder, run: Run, is_smooth: bool) -> bool:
+def _may_stream(builder: Builder, run: Run) -> bool:
     """Reading the weights from L2 for every two tiles costs less than wide rows' trip to memory."""
     fills_card = not (builder.is_small or builder.is_crowded)
-    # The code of more smooth layers would outgrow the instruction cache.
-    is_short = 1 < len(run.layers) <= (MOST_SMOOTH_LAYERS if is_smooth else MOST_LAYERS)
     is_wide = builder.type_bytes == 2 and goes_layer_by_layer(run.layout, builder.precision)
-    return builder.limits.architecture >= 80 and fills_card and is_short and is_wide
+    return builder.limits.architecture >= 80 and fills_card and is_wide and len(run.layers) > 1
 
 
 def _keeps_slope(run: Run, index: int) -> bool:

@@ -30,7 +30,6 @@ LEAST_FILLED = 0.8  # of wide slices; below that, narrow ones share the work mor
 GRADIENT_PIECES = ((128, 256), (128, 128), (64, 256), (64, 128), (128, 64))
 MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 MOST_DUAL_COLUMNS = 272  # likewise, with two parts
-DUAL_THREADS = 384  # with wgmma, whose weights take no registers
 MOST_TERMS = 16  # of one kernel, which has only so many arguments
 # The weight gradient's share of the multiprocessors, so that both products keep the same pace. The
 # other has more to do where it reads more than signs for its slope.
@@ -220,9 +219,8 @@ def _threads(builder: Builder, width: int, n_sums: int) -> int:
     """As many teams as have the registers."""
     if builder.type_bytes == 4 or builder.job.ddparams or builder.job.is_curved:
         return 256
-    if n_sums == 2:
-        return DUAL_THREADS if builder.limits.architecture == 90 else 256
-    return 512 if width <= 2 * PIECE else 384
+    teams = 4 if n_sums == 1 and width <= 2 * PIECE else 3
+    return 128 * (teams if builder.has_wgmma else teams - 1)
 
 
 def _weight_gradient(

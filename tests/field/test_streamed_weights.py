@@ -10,7 +10,7 @@ from tests.field.subject import assert_same_bits
 from tests.plan.test_compiles import CARDS, kernels_of
 
 SKIP = graph(
-    layer(217, "Softplus"),
+    layer(217, "LeakyReLU"),
     layer(256, "ReLU", name="middle"),
     layer(241, inputs=["middle", "encoding"]),
     bias=True,
