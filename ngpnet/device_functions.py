@@ -116,7 +116,8 @@ class DeviceFunctions:
         """The definitions of its nodes, and the members of the config that list them."""
         layout = self._builder.layout
         heads = {output.source.layer for output in layout.outputs}
-        nodes = Nodes(Run(layout, tuple(range(len(layout.layers)))), (), heads, lambda _: True)
+        run = Run(layout, tuple(range(len(layout.layers))))
+        nodes = Nodes(run, (), heads, lambda _: True, run.readers)
         outputs, types = describe_outputs("Encoding", outputs_of(layout, ENCODING))
         definitions = [outputs + nodes.describe_input(ENCODING, types)]
         for index, place in enumerate(self._places):

@@ -56,20 +56,24 @@ template <Activation A, class S> NGPNET_FN S activate(S z, float k) {
     const S x = k * z, root = square_root(x * x + 4.f);
     return (primal(z) < 0.f ? 4.f * reciprocal(root - x) : x + root) * (.5f / k);
   } else {
-    const bool negative = primal(z) < 0.f;
-    const S tail = log_one_plus(exponential(negative ? k * z : -(k * z))) * (1.f / k);
+    const S x = k * z;
+    const bool negative = primal(x) < 0.f;
+    const S tail = log_one_plus(exponential(negative ? x : -x)) * (1.f / k);
     return negative ? tail : z + tail;
   }
 }
 
+// The last case serves any activation. The others spare the usual two its products with the zeros in S(1).
 template <Activation A, class S> NGPNET_FN S activation_slope(S z, float k) {
-  return activate<A>(Dual<S>(z, S(1.f)), k).tangent;
+  if constexpr (A == Activation::Softplus) return sigmoid(k * z);
+  else if constexpr (A == Activation::Tanh) return 1.f - hyperbolic_tangent(z) * hyperbolic_tangent(z);
+  else return activate<A>(Dual<S>(z, S(1.f)), k).tangent;
 }
 
 // One use of the chain rule costs less than one for each step of a formula.
 template <Activation A, int K> NGPNET_FN Curved<K> activate(Curved<K> z, float k) {
   if constexpr (A == Activation::None) return z;
-  else return chain(z, activate<A>(variable_at(z), k));
+  else return chain(z, activate<A>(primal(z), k), activation_slope<A>(variable_at(z), k).value);
 }
 
 template <Activation A, int K> NGPNET_FN Curved<K> activation_slope(Curved<K> z, float k) {

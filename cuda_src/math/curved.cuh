@@ -81,11 +81,15 @@ template <int K> NGPNET_FN Curved<K> multiply_add(float a, Curved<K> b, float c)
 // The chain rule for a function f of one number: `chain(x, f(variable_at(x)))`. Duals supply f' and f''.
 template <int K> NGPNET_FN Dual<Dual<float>> variable_at(Curved<K> x) { return {{x.part[0], 1.f}, {1.f, 0.f}}; }
 
-template <int K> NGPNET_FN Curved<K> chain(Curved<K> x, Dual<Dual<float>> f) {
-  Curved<K> result = x * f.value.tangent;
-  result.part[0] = f.value.value;
-  result.part[x.bend] += .5f * f.tangent.tangent * Curved<K>::paired(x, x);
+template <int K> NGPNET_FN Curved<K> chain(Curved<K> x, float value, Dual<float> slope) {
+  Curved<K> result = x * slope.value;
+  result.part[0] = value;
+  result.part[x.bend] += slope.tangent * (.5f * Curved<K>::paired(x, x));
   return result;
+}
+
+template <int K> NGPNET_FN Curved<K> chain(Curved<K> x, Dual<Dual<float>> f) {
+  return chain(x, f.value.value, {f.value.tangent, f.tangent.tangent});
 }
 
 #define NGPNET_BY_CHAIN_RULE(name) \

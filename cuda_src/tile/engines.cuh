@@ -148,7 +148,7 @@ template <class T> struct WarpEngine : SynchronousEngine {
   template <int Rows, int N, int M, int Columns>
   static NGPNET_FN void outer(Sums<N>& sums, Matrix<T, M> left, int m, Matrix<T, Columns> right) {
     // Unrolled, ptxas loads so far ahead that wide sums spill.
-    NGPNET_UNROLL_BY(N < 64 ? Rows : 1)
+    NGPNET_UNROLL_BY(Columns <= 64 ? Rows : 1)
     for (int k = 0; k < Rows / 8; k += 2) {
       u32 a[4];
       load_matrices<true>(a, left.template row_of_lane<false>(k, m / 8));

@@ -10,16 +10,16 @@ from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 LONG_RUN_BITS, SHORT_RUN_BITS = 8, 7  # a run of entries stays together in a slice
-MOST_ENTRIES_IN_LONG_RUNS = 2**21
+VAST_ENTRIES = 2**22
 SPLIT_SLOT_BITS = 15  # of a record that splits
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 MOST_TILES = 1024  # in a chunk
-ROUND_BYTES_PER_ROW = 1200  # of room for records, between one bin kernel and its sum
+ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 MOST_PAIRED_FLOATS = 16
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64  # a thread
-NARROW_SUMS, WIDE_SUMS = 4096, 8192  # of a block, for entries of up to two features and of more
+FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
 MOST_SUM_THREADS, SUMS_PER_THREAD = 512, 16
 FILL = 0.8  # of a block's sums, by a slice of the usual number of records
 
@@ -87,11 +87,12 @@ class Binning:
     @property
     def run_bits(self) -> int:
         """Long runs suit memory. Short ones deal the points along a line out to more blocks."""
-        return LONG_RUN_BITS if self.entries <= MOST_ENTRIES_IN_LONG_RUNS else SHORT_RUN_BITS
+        return LONG_RUN_BITS if self.entries < VAST_ENTRIES else SHORT_RUN_BITS
 
     @property
     def most_sums(self) -> int:
-        return NARROW_SUMS if self.scatter.grid.n_features <= 2 else WIDE_SUMS
+        is_light = self.scatter.grid.n_features <= 2 and self.entries < VAST_ENTRIES
+        return FEW_SUMS if is_light else MANY_SUMS
 
     @property
     def sum_threads(self) -> int:

@@ -104,11 +104,17 @@ def is_reversed(builder: Builder) -> bool:
     return builder.job.reverses or saves_layers(builder)
 
 
-def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -> Endpoint:
-    """Follows `layer`."""
+def hidden_boundary(
+    builder: Builder, layer: Layer, gradients: list[Argument], *, is_fused: bool
+) -> Endpoint:
+    """Follows `layer`, which `is_fused` if it goes back in a segment.
+
+    The slope of a curved number takes much code, so that segment works it out, and not the readers.
+    """
+    applies_slope = is_reversed(builder) and not (is_fused and builder.job.is_curved)
     width = round_up(layer.n_out, 16)
     arguments = _activations(builder, layer, width, saves_layers(builder))
-    if is_reversed(builder):
+    if applies_slope:
         for member, size in slope_arrays(layer).items():
             arguments |= kept_array(builder, layer, member, size, saves_layers(builder))
         if builder.job.parts == 2 and "inputs[0].data" in arguments:
@@ -116,7 +122,7 @@ def hidden_boundary(builder: Builder, layer: Layer, gradients: list[Argument]) -
         elif "inputs[0].data" in arguments:
             arguments |= _later_parts(builder, "input_tangents", width)
     arguments |= _gradient_arguments(gradients)
-    return _boundary(builder, layer, width, builder.type_name, arguments)
+    return _boundary(builder, layer, width, builder.type_name, arguments, None, applies_slope)
 
 
 def encoding_gradients(builder: Builder) -> list[Argument]:
@@ -274,6 +280,7 @@ def _boundary(
     tangent_type: str,
     arguments: Arguments,
     identity: Formula | None = None,
+    applies_slope: bool = False,
 ) -> Endpoint:
     """Follows `layer`, or the encoding, whose gradient is float and covers all its columns."""
     own = builder.type_name
@@ -283,7 +290,7 @@ def _boundary(
     constants = activation_constants(layer) | {
         "is_hidden": layer is not None,
         "parts": builder.job.parts,
-        "is_reversed": is_reversed(builder),
+        "applies_slope": applies_slope,
         "adds": False,
         "has_values": finds_layers_saved(builder) and (bool(layer) or builder.job.parts == 1),
         "width": width,

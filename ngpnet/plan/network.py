@@ -109,7 +109,9 @@ class _Network:
         crossing = self.last_reader.keys() - {ENCODING}
         gradients = self._reserve_gradients(crossing | self.early_heads)
         self.boundaries = {ENCODING: source} | {
-            index: hidden_boundary(builder, layout.layers[index], gradients[index])
+            index: hidden_boundary(
+                builder, layout.layers[index], gradients[index], is_fused=index not in self.wide
+            )
             for index in sorted(crossing)
         }
         self.heads = {

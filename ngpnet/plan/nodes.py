@@ -16,6 +16,7 @@ class Nodes:
     boundaries: Collection[int]  # the layers that have one
     heads: Collection[int]
     wants_gradient: Callable[[int], bool]  # of an input
+    activated: Collection[int]  # the layers whose activation the sweeps work out
     is_curved: bool = False
 
     @property
@@ -52,11 +53,11 @@ class Nodes:
             layer,
             read,
             {"Pieces": f"List<{', '.join(listed)}>"} | types,
-            is_read=index in run.readers,
+            is_activated=index in self.activated,
             feeds_next=run.feeds_next(index),
             has_boundary=index in self.boundaries,
             has_head=index in self.heads,
-            needs_sums=needs_sums or index in run.readers,
+            needs_sums=needs_sums or index in self.activated,
             goes_on=any(node in run.indices or self.wants_gradient(node) for node in sources),
             inherits_scale=self._scale_of(index) != index,
             scale_of=run.number(self._scale_of(index)),

@@ -20,7 +20,7 @@ from ngpnet.plan.panels import Panels, plan_packing
 from ngpnet.plan.program import Blocks
 from ngpnet.plan.saved import PIECEWISE_LINEAR, goes_layer_by_layer
 from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
-from ngpnet.plan.wiring import Run, hidden_layers, padded_width
+from ngpnet.plan.wiring import Run, hidden_layers, padded_width, readers_among
 from ngpnet.rounding import divide_up, round_up
 
 KINKED = ("ReLU", "LeakyReLU")
@@ -37,7 +37,7 @@ RINGS = (8, 4)  # buffers for streamed weights, the better first
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
 MOST_SMOOTH_LAYERS = 4
-MOST_CURVED_COLUMNS = 144  # of all its layers; with more, NVRTC leaves them in local memory
+MOST_CURVED_COLUMNS = 144  # of all its layers; more would outgrow the instruction cache
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     # Wide float32 layers are bound by their products, which are twice as fast outside.
     if builder.precision == "float32" and goes_layer_by_layer(builder.layout, "float32"):
         return None
-    is_smooth = any(_keeps_slope(run, index) for index in indices)
+    is_smooth = any(_is_smooth(run, index) for index in _activated(builder, run, mode))
     is_scaled = mode.reverses or builder.job.parts > 1
     if len(layers) > (MOST_SMOOTH_LAYERS if is_smooth and is_scaled else MOST_LAYERS):
         return None
@@ -154,8 +154,15 @@ def _may_stream(builder: Builder, run: Run) -> bool:
     return builder.limits.architecture >= 80 and fills_card and is_wide and len(run.layers) > 1
 
 
-def _keeps_slope(run: Run, index: int) -> bool:
-    return index in run.readers and run.layout.layers[index].activation not in PIECEWISE_LINEAR
+def _activated(builder: Builder, run: Run, mode: Mode) -> set[int]:
+    """The layers whose activation, or its slope, the segment works out; see `applies_slope`."""
+    everywhere = readers_among(run.layout, range(len(run.layout.layers)))
+    read = everywhere if builder.job.is_curved and mode.reverses else run.readers
+    return read.keys() & run.indices
+
+
+def _is_smooth(run: Run, index: int) -> bool:
+    return run.layout.layers[index].activation not in PIECEWISE_LINEAR
 
 
 def _working_registers(builder: Builder, run: Run, mode: Mode, smooth: bool) -> int:
@@ -177,14 +184,6 @@ def _working_registers(builder: Builder, run: Run, mode: Mode, smooth: bool) -> 
     return parts * each_part + others
 
 
-def _reads_input_again(builder: Builder, run: Run, mode: Mode) -> bool:
-    """Whether the input reaches shared memory only for its weight gradient, in the next layer's
-    place. For curved numbers that can make room for a second team."""
-    widths = [padded(layer)[0] for layer in run.layers[:2]]
-    has_place = len(widths) == 2 and widths[0] <= widths[1]
-    return builder.job.is_curved and mode.wants_dparams and run.has_plain_input and has_place
-
-
 def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) -> Places:
     copies, parts = 2 if builder.job.ddparams else 1, builder.job.parts
     panels = Panels(run.layers)
@@ -199,7 +198,8 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) ->
 
     encoded_at = matrix(mode.encodes, run.layout.encoding.width)
     places: list[dict[str, int]] = []
-    holds_signs, reads_again = False, _reads_input_again(builder, run, mode)
+    holds_signs, activated = False, _activated(builder, run, mode)
+    keep_slopes = {index for index in activated if mode.reverses and _is_smooth(run, index)}
     for index, layer in zip(run.indices, run.layers, strict=True):
         n_in, n_out = padded(layer)
         bias_at = block_bytes + (0 if n_buffers else copies * n_in * n_out * builder.type_bytes)
@@ -209,23 +209,21 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) ->
 
         if mode.encodes and not places and run.is_whole_input(ENCODING, index):
             place["input_at"] = encoded_at
-        elif places or not reads_again:
+        else:
             input_parts = parts if mode.wants_dparams else 1
             place["input_at"] = matrix(mode.wants_dparams or holds_signs, n_in, input_parts)
         # A kinked activation's slope follows from its output, which is often the next input.
-        needs_signs = mode.reverses and index in run.readers and layer.activation in KINKED
+        needs_signs = mode.reverses and index in activated and layer.activation in KINKED
         holds_signs = needs_signs and run.feeds_next(index)
         if needs_signs:
             place["slope_at"] = matrix(not holds_signs, n_out, 1)
         else:
-            place["slope_at"] = matrix(mode.reverses and _keeps_slope(run, index), n_out)
+            place["slope_at"] = matrix(index in keep_slopes, n_out)
         places.append(place)
-    if reads_again:
-        places[0]["input_at"] = places[1]["input_at"]
 
     for i, (layer, place) in enumerate(zip(run.layers, places, strict=True)):
         n_out, later = padded(layer)[1], run.layers[i + 2 :]
-        if _keeps_slope(run, run.indices[i]):  # each warp has just read its own rows of it
+        if run.indices[i] in keep_slopes:  # each warp has just read its own rows of it
             place["gradient_at"] = place["slope_at"]
         elif later and padded(later[0])[0] >= n_out:
             # Once the team has met for layer i + 1, nobody reads the input of layer i + 2 any more.
@@ -246,7 +244,8 @@ def plan_segment(
     """It reads `inputs`. Those of its layers that have them deliver to `boundaries` and `heads`."""
     run, mode, shape = Run(builder.layout, group.layers), group.mode, group.shape
     assert shape
-    nodes = Nodes(run, boundaries, heads, partial(wants_gradient, builder), builder.job.is_curved)
+    wants, activated = partial(wants_gradient, builder), _activated(builder, run, mode)
+    nodes = Nodes(run, boundaries, heads, wants, activated, builder.job.is_curved)
     encoding = inline if mode.encodes else None
     threads = 32 * shape.team_warps * shape.teams
     most = builder.multiprocessors
@@ -306,7 +305,6 @@ def plan_segment(
         wants_dparams=mode.wants_dparams,
         reverses=mode.reverses,
         loads_ahead=shape.loads_ahead,
-        reads_input_again=_reads_input_again(builder, run, mode),
         fetches_ahead=mode.reverses and head_widths == {16},
         threads=threads,
         team_warps=shape.team_warps,

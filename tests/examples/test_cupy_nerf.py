@@ -59,7 +59,7 @@ def test_it_learns_the_balls_on_the_host(on_host, run):
 @pytest.mark.backends("cuda")
 def test_it_learns_the_balls_from_a_graph(device, load, run):
     pytest.importorskip("cupy")
-    assert run(load(), "--steps", 1000, "--max-side", 100) > 27
+    assert run(load(), "--steps", 1000, "--max-side", 200) > 27
 
 
 @pytest.mark.parametrize("side", [1.0, 4.0])

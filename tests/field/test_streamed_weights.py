@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import ngpnet
+from tests.field.batches import Batch, random_params
 from tests.field.cases import Case, formula, mlp, over
 from tests.field.graphs import graph, layer
 from tests.field.subject import assert_same_bits
 from tests.plan.test_compiles import CARDS, kernels_of
+from tests.reference import round_to
 
 SKIP = graph(
     layer(217, "LeakyReLU"),
@@ -22,6 +24,17 @@ CASES = (
 )
 
 
+def any_batch(subject, n):
+    """Values, unlike slopes, need not keep clear of the kinks."""
+    rng, case = np.random.default_rng(0), subject.case
+    params = round_to(random_params(subject.reference, rng), case.precision)
+    x, dy = (
+        rng.random((n, case.n_input_dims), np.float32),
+        np.ones((n, subject.field.n_output_dims)),
+    )
+    return Batch(x, params, dy, x, params, x)
+
+
 @pytest.mark.parametrize("architecture", [86, 90, 120])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_all_layers_are_one_kernel(case, architecture):
@@ -32,7 +45,7 @@ def test_all_layers_are_one_kernel(case, architecture):
 @pytest.mark.backends("emulator", "cuda")
 @over(*CASES)
 def test_rows_have_the_bits_that_they_have_in_a_small_batch(subject):
-    few = subject.batch("small")
+    few = any_batch(subject, 257)
     alone = subject.forward(few)
     subject.assert_close(alone, subject.expected_first_order(few))
     source = np.arange(subject.rows("large")) % len(few.x)
@@ -43,7 +56,7 @@ def test_rows_have_the_bits_that_they_have_in_a_small_batch(subject):
 @pytest.mark.parametrize("limit", [0, 1, 70])
 @over(CASES[0])
 def test_teams_without_rows_keep_step_and_write_nothing(subject, limit):
-    few = subject.batch(70)
+    few = any_batch(subject, 70)
     batch = few.rows(np.arange(subject.rows("large")) % 70)
     on_device = ngpnet.DeviceArray.from_numpy(np.array([limit], np.int32), subject.device)
     y = subject.forward(batch, row_limit=on_device.ptr)["y"]

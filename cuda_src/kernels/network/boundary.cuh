@@ -75,11 +75,12 @@ template <class Config> struct Boundary {
   static constexpr int parts = Config::parts;
   static constexpr Activation activation = Config::activation;
   static constexpr bool is_head = false, is_hidden = Config::is_hidden, needs_values = true;
-  // What a reverse sweep finds the slope from: the activation's outputs, all of its inputs, or just their signs.
+  // A segment on curved numbers applies the slope of its own layers. Otherwise it is `pull` that does.
+  static constexpr bool applies_slope = Config::applies_slope && activation != Activation::None;
+  // What it finds the slope from: the activation's outputs, all of its inputs, or just their signs.
   static constexpr bool reads_outputs = output_tells_slope(activation);
-  static constexpr bool keeps_inputs = Config::is_reversed && !is_piecewise_linear(activation) && !reads_outputs;
-  static constexpr bool keeps_signs =
-      Config::is_reversed && is_piecewise_linear(activation) && activation != Activation::None;
+  static constexpr bool keeps_inputs = applies_slope && !is_piecewise_linear(activation) && !reads_outputs;
+  static constexpr bool keeps_signs = applies_slope && is_piecewise_linear(activation);
 
   // With an `input_width`, these two are the caller's x and ddx.
   template <int Padding> using Input = PaddedInput<typename Config::Input, Config::input_width, Padding>;
@@ -90,7 +91,7 @@ template <class Config> struct Boundary {
   AnyArray<is_hidden, float, Config::width> inputs[least(parts, 2)];
   LaterParts<ScaledArray<T, Config::width, is_hidden>, parts> input_tangents;  // of curved numbers, not `inputs[1]`
   SignBits<Config::width> signs;
-  // By the activation's input. Those of the encoding are float, for the grid's sums.
+  // By the activation's input, if it `applies_slope`. Those of the encoding are float, for the grid's sums.
   ScaledArray<typename Config::GradientType, Config::gradient_width, is_hidden> gradients[parts];
   // Where the encoding is an Identity, its gradient times `Config::dx_scale` is the caller's dx, and goes only there.
   RowMajor<typename Config::Input, Config::dx_width> dx;
@@ -124,7 +125,7 @@ template <class Config> struct Boundary {
   // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
   template <int N>
   NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale) const {
-    if constexpr (activation != Activation::None) {
+    if constexpr (applies_slope) {
       constexpr int kept_parts = is_piecewise_linear(activation) ? 1 : parts;
       Jet<Sums<N>, kept_parts> kept;
       NGPNET_UNROLL
@@ -151,6 +152,7 @@ template <class Config> struct Boundary {
 
   // The first `Parts` of what tells the slope.
   template <int N, int Parts> NGPNET_FN void prefetch_kept(Rows rows, int first_column) const {
+    if constexpr (!applies_slope) return;
     if constexpr (keeps_signs) signs.prefetch(rows);
     if constexpr (reads_outputs) values.template prefetch<N>(rows, first_column);
     if constexpr (keeps_inputs) inputs[0].template prefetch<N>(rows, first_column);

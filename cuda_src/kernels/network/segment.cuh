@@ -53,7 +53,6 @@ template <class Config> struct Segment {
   }
 
  private:
-  template <int L> static constexpr bool reads_again = L == 0 && Config::reads_input_again;
   template <int I> using Stored = StoredActivations<InputBoundary<I>, Input<I>::out>;
   template <int L>
   using Fetched =
@@ -229,7 +228,7 @@ template <class Config> struct Segment {
     template <Kept What, int L, int N> NGPNET_FN void keep(int part, const Operand<T, N>& x) const {
       if constexpr (What == Kept::Slope) {
         store(Layer<L>::slope_at, part, x);
-      } else if constexpr (Layer<L>::input_at >= 0 && Layer<L>::input_at != Config::encoded_at && !reads_again<L>) {
+      } else if constexpr (Layer<L>::input_at >= 0 && Layer<L>::input_at != Config::encoded_at) {
         constexpr bool is_fed = L > 0 && Layer<greatest(L - 1, 0)>::feeds_next;
         if (part == 0 || Config::wants_dparams) store<is_fed>(Layer<L>::input_at, part, x);
       }
@@ -247,10 +246,6 @@ template <class Config> struct Segment {
       constexpr bool overlaps = Config::wants_dparams && !Worker::is_curved;
       if constexpr (Config::wants_dparams && !This::inherits_scale) cover_products<L>();
       else sync_warp();
-      if constexpr (reads_again<L>) {
-        const auto a = load_inputs(rows).template at<0>().under(this->template node_scale<-1>());
-        for (int part = 0; part < parts; ++part) store<false>(This::input_at, part, a[part]);
-      }
 
       Floats<This::in> p;
       if constexpr (This::goes_on && overlaps) this->template start_reverse<L>(p, d);

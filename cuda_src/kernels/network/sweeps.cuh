@@ -15,7 +15,7 @@
 //
 //   put<L>(z)                      takes the sums of a sweep that only goes forward
 //   head_gradient<L>(z)            gives the part of d that comes from the field's outputs
-//   stored_gradient<L>(part)       and the part that comes from the layers of later kernels
+//   stored_gradient<L>(part)       and the part that comes from the layers of later kernels; with curved numbers, of p
 //   keep<What, L>(part, x)         puts a layer's input or slope away
 //   recall<What, L>(part, x)       and brings it back, or just returns the x that has waited in registers
 //   through_layer<L>(d, a, next)   adds to the weight gradient, and calls next(p)
@@ -122,8 +122,8 @@ template <class Config, class Owner> struct Sweeps {
     using This = Layer<L>;
     const Floats<This::out> z = sums<L>(operand<L>());
     owner().template put<L>(true_sums<L>(z));
-    if constexpr (This::is_read && is_curved) activate_curved<L>(true_sums<L>(z));
-    else if constexpr (This::is_read) state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
+    if constexpr (This::is_activated && is_curved) activate_curved<L>(true_sums<L>(z));
+    else if constexpr (This::is_activated) state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
   }
 
   template <int L> NGPNET_FN void forward_keeping() {
@@ -134,7 +134,7 @@ template <class Config, class Owner> struct Sweeps {
     Floats<This::out> z = {};
     if constexpr (This::needs_sums) z = sums<L>(a);
     if constexpr (This::has_head) state<L>().from_head = owner().template head_gradient<L>(true_sums<L>(z));
-    if constexpr (This::is_read) activate_keeping<L>(z);
+    if constexpr (This::is_activated) activate_keeping<L>(z);
   }
 
   template <int L, int N> NGPNET_FN void activate_keeping(const Floats<N>& z) {
@@ -230,7 +230,7 @@ template <class Config, class Owner> struct Sweeps {
     } else if constexpr (This::inherits_scale) {
       const Floats<This::out> product = times_slope<L>(state<L>().p, gradient_scale<L>());
       for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(product[part]);
-    } else if constexpr (!This::is_read && !This::has_head) {
+    } else if constexpr (!This::is_activated && !This::has_head) {
       NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) {
         const auto stored = owner().template stored_gradient<L>(part);
@@ -248,13 +248,16 @@ template <class Config, class Owner> struct Sweeps {
   template <int L> NGPNET_FN Floats<Layer<L>::out> true_gradient() {
     using This = Layer<L>;
     Floats<This::out> sum = state<L>().p;
-    if constexpr (This::is_read) sum = times_slope<L>(sum, {});
+    if constexpr (This::has_boundary && is_curved) add_stored<L>(sum);
+    if constexpr (This::is_activated) sum = times_slope<L>(sum, {});
     if constexpr (This::has_head) add(sum, state<L>().from_head);
-    if constexpr (This::has_boundary) {
-      NGPNET_UNROLL
-      for (int part = 0; part < parts; ++part) add(sum[part], owner().template stored_gradient<L>(part).true_values());
-    }
+    if constexpr (This::has_boundary && !is_curved) add_stored<L>(sum);
     return sum;
+  }
+
+  template <int L, int N> NGPNET_FN void add_stored(Floats<N>& sum) {
+    NGPNET_UNROLL
+    for (int part = 0; part < parts; ++part) add(sum[part], owner().template stored_gradient<L>(part).true_values());
   }
 
   // A d' that passes its scale on must also have room for the products of d and the forward tangents.
