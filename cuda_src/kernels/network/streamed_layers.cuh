@@ -35,8 +35,7 @@ template <class Config> struct StreamedLayers {
     sync_block();
   }
 
-  template <int L>
-  NGPNET_FN Jet<Sums<Layer<L>::out>, 1> forward(const Jet<Operand<T, Layer<L>::in>, 1>& a, RowScale) {
+  template <int L> NGPNET_FN Jet<Sums<Layer<L>::out>, 1> forward(const Jet<Operand<T, Layer<L>::in>, 1>& a, RowScale) {
     constexpr u32 count = divide_up(Layer<L>::in, Layer<L>::depth);
     next += count;
     return {multiply<Layer<L>>(a[0], panels, next - count)};

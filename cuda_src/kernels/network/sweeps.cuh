@@ -15,7 +15,7 @@
 //
 //   put<L>(z)                      takes the sums of a sweep that only goes forward
 //   head_gradient<L>(z)            gives the part of d that comes from the field's outputs
-//   stored_gradient<L>(part)       and the part that comes from the layers of later kernels; with curved numbers, of p
+//   stored_gradient<L>(part)       and the part that comes from later kernels; for curved numbers, that of p
 //   keep<What, L>(part, x)         puts a layer's input or slope away
 //   recall<What, L>(part, x)       and brings it back, or just returns the x that has waited in registers
 //   through_layer<L>(d, a, next)   adds to the weight gradient, and calls next(p)
@@ -123,7 +123,8 @@ template <class Config, class Owner> struct Sweeps {
     const Floats<This::out> z = sums<L>(operand<L>());
     owner().template put<L>(true_sums<L>(z));
     if constexpr (This::is_activated && is_curved) activate_curved<L>(true_sums<L>(z));
-    else if constexpr (This::is_activated) state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
+    else if constexpr (This::is_activated)
+      state<L>().output = activated<T, This::activation>(z, This::activation_parameter);
   }
 
   template <int L> NGPNET_FN void forward_keeping() {

@@ -127,7 +127,7 @@ template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char
 
 NGPNET_FN void wait_for_copy(u64* arrivals, u32 number) {
   Copy& copy = Copy::of(arrivals);
-  if (number + 1 != copy.n_started) emulator::fail("copy %u is waited for, but %u have started", number, copy.n_started);
+  if (number + 1 != copy.n_started) emulator::fail("copy %u is awaited, but %u have started", number, copy.n_started);
   if (!copy.bytes) return;
   __builtin_memcpy(copy.to, copy.from, copy.bytes);
   copy.bytes = 0;
