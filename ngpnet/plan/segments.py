@@ -37,7 +37,8 @@ RINGS = (8, 4)  # buffers for streamed weights, the better first
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
 MOST_SMOOTH_LAYERS = 4
-MOST_CURVED_COLUMNS = 144  # of all its layers; more would outgrow the instruction cache
+# That are activated. With more, a tile's code outgrows 128 KiB of cache, and takes twice as long.
+MOST_CURVED_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,13 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     # Wide float32 layers are bound by their products, which are twice as fast outside.
     if builder.precision == "float32" and goes_layer_by_layer(builder.layout, "float32"):
         return None
-    is_smooth = any(_is_smooth(run, index) for index in _activated(builder, run, mode))
+    activated = _activated(builder, run, mode)
+    is_smooth = any(_is_smooth(run, index) for index in activated)
     is_scaled = mode.reverses or builder.job.parts > 1
     if len(layers) > (MOST_SMOOTH_LAYERS if is_smooth and is_scaled else MOST_LAYERS):
         return None
-    if builder.job.is_curved and sum(padded(each)[1] for each in layers) > MOST_CURVED_COLUMNS:
+    columns = sum(padded_width(run.layout, index) for index in activated)
+    if builder.job.is_curved and columns > MOST_CURVED_COLUMNS:
         return None
     widest = max(*inputs, *(max(padded(each)) for each in layers))
     if widest > (WIDEST if is_scaled else WIDEST_FORWARD) or len(inputs) > MOST_INPUTS:
