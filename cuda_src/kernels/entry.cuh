@@ -17,9 +17,6 @@ template <int N, int Strided> struct StridedWords : Words<N> {
   u32 strides[Strided];  // of the first words, in bytes from one field to the next
 };
 
-// Stands for a member that a variant of a kernel does not have.
-struct Absent {};
-
 template <class T> NGPNET_FN void bind(T*& member, void* word, u32 stride) {
   member = reinterpret_cast<T*>(static_cast<char*>(word) + u64(field_index()) * stride);
 }

@@ -32,6 +32,9 @@ template <int Node, int First, int Width, int At> struct Piece {
   static constexpr int node = Node, first = First, width = Width, at = At;
 };
 
+// Stands for a member that a variant of a kernel does not have.
+struct Absent {};
+
 enum class Kept { Input, Slope };
 
 template <class Config, class Owner> struct Sweeps {
