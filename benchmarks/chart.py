@@ -10,6 +10,11 @@ KINDS = {"inference": ("inference", "#8fb8de"), "step": ("training step", "#1f4e
 BAR_WIDTH = 0.4
 
 
+def _ratio(kind: str, ratios: dict[str, float]) -> float:
+    """The peer's own trainer has no Python binding, so a step's time is always the recorded one."""
+    return ratios["measured" if kind == "inference" and "measured" in ratios else "recorded"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("results", type=Path)
@@ -17,7 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     results = json.loads(options.results.read_text())
     rows = [row for row in results["rows"] if row["kind"] in KINDS]
-    ratios = {(row["workload"], row["kind"]): row["ratios"]["recorded"] for row in rows}
+    ratios = {(row["workload"], row["kind"]): _ratio(row["kind"], row["ratios"]) for row in rows}
     names = list(dict.fromkeys(name for name, _ in ratios))
 
     figure = Figure(figsize=(10.5, 3.6), layout="constrained")
