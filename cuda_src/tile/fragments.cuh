@@ -70,11 +70,12 @@ template <int N, int Parts> NGPNET_FN Scalar<Parts> element(const Jet<Sums<N>, P
   return make_scalar<Parts>([&](int part) { return x[part].at[j][h][e]; });
 }
 
-// Sets each element to value(j, h, e).
+// Sets each element to value(j, h, e). With `for_each_index` for the parts, NVRTC 13 loses some of these stores.
 template <int N, int Parts, class Value> NGPNET_FN void assign(Jet<Sums<N>, Parts>& x, const Value& value) {
   for_each_element<N>([&](int j, int h, int e) {
     const Scalar<Parts> s = value(j, h, e);
-    for_each_index<Parts>([&](auto part) { x[part.value].at[j][h][e] = part_of(s, part.value); });
+    NGPNET_UNROLL
+    for (int part = 0; part < Parts; ++part) x[part].at[j][h][e] = part_of(s, part);
   });
 }
 

@@ -73,7 +73,8 @@ def test_jax_arrays_serve_as_every_input(case, device, backend):
     subject = Subject(case, device, backend)
     batch = subject.batch(257)
     x, params, dy, ddx, ddparams = (
-        2 * jax.numpy.asarray(np.float32(values) / 2) for values in vars(batch).values()
+        2 * jax.numpy.asarray(np.float32(values) / 2)
+        for values in (batch.x, batch.params, batch.dy, batch.ddx, batch.ddparams)
     )
     results = {"dx": x.shape, "dparams": params.shape, "ddy": dy.shape}
     results = {name: ngpnet.DeviceArray(shape, device=device) for name, shape in results.items()}

@@ -15,7 +15,7 @@ REAL_STEP = 1e-8
 class Options:
     active_levels: int | None
     round_positions: bool
-    cells: dict | None  # evaluations that share this keep the first one's cells and roundings
+    cells: dict | None = None  # evaluations that share it keep the first one's cells and roundings
 
 
 class ReferenceField:

@@ -24,7 +24,12 @@ EVERYWHERE = """
   s[3] = unpack_pair<Half>(m[0])[1] + unpack_pair<BFloat>(m[0])[0];
   warp_mma<Half>(s, m, m[0], m[1]);
 """
-FROM_AMPERE = "warp_mma<BFloat>(s, m, m[0], m[1]), warp_mma_tf32(s, m, m[0], m[1]);"
+FROM_AMPERE = """
+  warp_mma<BFloat>(s, m, m[0], m[1]), warp_mma_tf32(s, m, m[0], m[1]);
+  u64* arrivals = reinterpret_cast<u64*>(shared_memory());
+  prepare_arrivals<128>(arrivals);
+  start_copy<128, 4112>(row, reinterpret_cast<char*>(x), arrivals), wait_for_copy(arrivals, t);
+"""
 FROM_HOPPER = "store_matrices(row, m);"
 ONLY_HOPPER = """
   const u64 operand = matrix_descriptor(shared_memory(), 128, 256);

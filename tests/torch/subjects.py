@@ -55,7 +55,7 @@ def assert_close(ours, theirs, tolerance=2e-5):
     for mine, other in zip(ours, theirs, strict=True):
         other = to_numpy(other) if isinstance(other, torch.Tensor) else other
         assert mine.shape == other.shape and np.any(other)
-        assert relative_error(to_numpy(mine), other) <= tolerance
+        assert (error := relative_error(to_numpy(mine), other)) <= tolerance, error
 
 
 def record_passes(monkeypatch):

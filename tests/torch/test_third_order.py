@@ -1,5 +1,7 @@
 """Losses on second derivatives by the input."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -102,14 +104,15 @@ def test_a_fused_mlp_between_other_operations_trains_like_the_original(device):
     layers = torch.nn.Linear(3, 16), torch.nn.Softplus(beta=3), torch.nn.Linear(16, 2)
     plain, x = torch.nn.Sequential(*layers).to(device), points(device, 70, grad=True)
 
-    def gradients(mlp):
+    def gradients(mlp, x):
         def function(x):
             return mlp(torch.sin(3 * x)).tanh().prod(1)
 
         loss = (laplacian_by_autograd(function, x) + function(x)).square().mean()
-        return grad(loss, (x, *plain.parameters()))
+        return grad(loss, (x, *mlp.parameters()))
 
-    assert_close(gradients(tcnn.fuse(plain, 3, precision="float32")), gradients(plain))
+    exact = gradients(deepcopy(plain).double(), x.double())
+    assert_close(gradients(tcnn.fuse(plain, 3, precision="float32"), x), exact)
 
 
 def test_a_tracer_records_the_pass(device):
