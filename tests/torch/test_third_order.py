@@ -106,7 +106,7 @@ def test_a_fused_mlp_between_other_operations_trains_like_the_original(device):
 
     def gradients(mlp, x):
         def function(x):
-            return mlp(torch.sin(3 * x)).tanh().prod(1)
+            return torch.mul(*mlp(torch.sin(3 * x)).tanh().T)  # `prod`'s backward would divide
 
         loss = (laplacian_by_autograd(function, x) + function(x)).square().mean()
         return grad(loss, (x, *mlp.parameters()))
