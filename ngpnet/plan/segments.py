@@ -159,8 +159,9 @@ def _may_stream(builder: Builder, run: Run) -> bool:
 
 def _activated(builder: Builder, run: Run, mode: Mode) -> set[int]:
     """The layers whose activation, or its slope, the segment works out; see `applies_slope`."""
-    everywhere = readers_among(run.layout, range(len(run.layout.layers)))
-    read = everywhere if builder.job.is_curved and mode.reverses else run.readers
+    read = run.readers
+    if builder.job.is_curved and mode.reverses:
+        read = readers_among(run.layout, range(len(run.layout.layers)))
     return read.keys() & run.indices
 
 
