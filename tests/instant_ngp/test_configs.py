@@ -53,11 +53,11 @@ def test_only_what_is_missing_is_derived(read):
 def test_parents_are_patched_in_turn_each_from_its_own_folder(tmp_path):
     adam = {"otype": "Adam", "learning_rate": 0.01, "beta2": 0.9}
     optimizer = {"otype": "Ema", "nested": adam}
-    write_json(tmp_path / "shared/base.json", NERF | {"optimizer": optimizer})
+    write_json(tmp_path / "common/base.json", NERF | {"optimizer": optimizer})
     middle = {"optimizer": {"nested": {"beta2": None}}, "dir_encoding": {"nested": [{}]}}
-    write_json(tmp_path / "shared/middle.json", {"parent": "base.json", **middle})
+    write_json(tmp_path / "common/middle.json", {"parent": "base.json", **middle})
     child = {"encoding": {"n_levels": 4}, "loss": {"otype": "SmoothL1"}}
-    path = write_json(tmp_path / "own/child.json", {"parent": "../shared/middle.json", **child})
+    path = write_json(tmp_path / "own/child.json", {"parent": "../common/middle.json", **child})
 
     config = read_config(path, "nerf", aabb_scale=4)
     position, direction = config["encoding"]["nested"]
