@@ -39,6 +39,11 @@ template <class T> NGPNET_CONSTEXPR T greatest(T a, T b) { return a < b ? b : a;
 template <class T> NGPNET_CONSTEXPR T divide_up(T a, T b) { return (a + b - 1) / b; }
 template <class T> NGPNET_CONSTEXPR T round_up(T a, T b) { return divide_up(a, b) * b; }
 
+template <class... Floats> NGPNET_FN float polynomial(float x, float lowest, Floats... higher) {
+  if constexpr (sizeof...(higher) == 0) return lowest;
+  else return lowest + x * polynomial(x, higher...);
+}
+
 #ifdef __CUDACC__
 
 NGPNET_FN u32 bits_of(float x) { return __float_as_uint(x); }
@@ -68,8 +73,6 @@ NGPNET_FN float log_one_plus(float x) {
   return x < 1.f / 32 ? series : direct;
 }
 NGPNET_FN float hyperbolic_tangent(float x) { return tanhf(x); }
-NGPNET_FN float sin_pi(float x) { return sinpif(x); }
-NGPNET_FN float cos_pi(float x) { return cospif(x); }
 
 #else
 
@@ -91,11 +94,6 @@ NGPNET_FN float square_root(float x) { return sqrtf(x); }
 
 // The C library's functions would keep a loop from being vectorised. These have neither calls nor branches, and are
 // within four units in the last place.
-
-template <class... Floats> NGPNET_FN float polynomial(float x, float lowest, Floats... higher) {
-  if constexpr (sizeof...(higher) == 0) return lowest;
-  else return lowest + x * polynomial(x, higher...);
-}
 
 // 2^n exp(r). The power is applied in two halves, which lets it overflow and underflow as it should.
 NGPNET_FN float exponential(float x) {
@@ -119,13 +117,17 @@ NGPNET_FN float hyperbolic_tangent(float x) {
   return fabsf(x) < .35f ? x * series : copysignf((1.f - e) / (1.f + e), x);
 }
 
+#endif
+
+// The GPU takes these sines too: CUDA's own need so many registers that a layer of them spills.
+
 // sin(pi x) for x in [-1/2, 1/2].
 NGPNET_FN float sin_pi_near_zero(float x) {
   return x * polynomial(x * x, pi, -5.1677128f, 2.550164f, -.59926453f, .08214589f, -.00737043f, .0004663f);
 }
 
-// In [-1, 1], and exact.
-NGPNET_FN float modulo_two(float x) { return x - 2.f * rintf(.5f * x); }
+// In [-1, 1], and exact. It takes x only by halving it, so no product that made x can be fused into the difference.
+NGPNET_FN float modulo_two(float x) { return 2.f * (.5f * x - rintf(.5f * x)); }
 
 NGPNET_FN float sin_pi(float x) {
   const float r = modulo_two(x);
@@ -133,8 +135,6 @@ NGPNET_FN float sin_pi(float x) {
 }
 
 NGPNET_FN float cos_pi(float x) { return sin_pi_near_zero(.5f - fabsf(modulo_two(x))); }
-
-#endif
 
 NGPNET_FN float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 NGPNET_FN bool is_finite(float x) { return (bits_of(x) & 0x7f800000u) != 0x7f800000u; }
