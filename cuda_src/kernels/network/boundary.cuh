@@ -49,6 +49,7 @@ NGPNET_FN Jet<Operand<T, N>, Parts> activated(Jet<Sums<N>, Parts> z, float k) {
     for_each_pair<N>([&](int j, int h) { a[0].at[j][h] = pack_pair<T, true>(z[0].at[j][h][0], z[0].at[j][h][1]); });
   } else {
     assign(z, [&](int j, int h, int e) { return activate<A>(element(z, j, h, e), k); });
+    NGPNET_UNROLL
     for (int part = 0; part < Parts; ++part) a[part] = to_operand<T>(z[part]);
   }
   return a;
@@ -100,26 +101,20 @@ template <class Config> struct Boundary {
   // already.
   template <int N> NGPNET_FN void put(Rows rows, int first_column, Jet<Sums<N>, parts> z) const {
     Jet<Sums<N>, 1> kept = {z[0]};
-    if constexpr (Config::has_values) {
-      kept[0] = load_kept<N>(rows, first_column, 0);
-    } else {
-      const Operand<T, N> a = activated<T, activation>(kept, Config::activation_parameter)[0];
-      if constexpr (keeps_signs) signs.store(rows, first_column, z[0]);
-      if constexpr (keeps_inputs) inputs[0].store(rows, first_column, to_operand<float>(z[0]));
-      values.store(rows, first_column, a);
-      if constexpr (reads_outputs) kept[0] = to_sums(a);
-    }
-    if constexpr (parts == 2) {
-      if constexpr (keeps_inputs) inputs[1].store(rows, first_column, to_operand<float>(z[1]));
+    if constexpr (Config::has_values) kept[0] = load_kept<N>(rows, first_column, 0);
+    keep(rows, first_column, z);
+    const Operand<T, N> a = activated<T, activation>(kept, Config::activation_parameter)[0];
+    if constexpr (reads_outputs && !Config::has_values) kept[0] = to_sums(a);
+    // The slope shares most of the activation's work, which would spill if a store lay between the two.
+    if constexpr (parts == 2)
       for_each_element<N>([&](int j, int h, int e) { z[1].at[j][h][e] *= slope(kept[0].at[j][h][e]); });
-      tangents[0].store(rows, first_column, z[1], {});
-    } else if constexpr (parts > 2) {
-      if constexpr (keeps_inputs) store_later_parts(input_tangents, rows, first_column, z);
+    if constexpr (!Config::has_values) values.store(rows, first_column, a);
+    if constexpr (parts > 2) {
       assign(z, [&](int j, int h, int e) {
         return activate<activation>(element(z, j, h, e), Config::activation_parameter);
       });
-      store_later_parts(tangents, rows, first_column, z);
     }
+    if constexpr (parts > 1) store_later_parts(tangents, rows, first_column, z);
   }
 
   // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
@@ -166,6 +161,7 @@ template <class Config> struct Boundary {
 
   // What a reverse sweep that starts here will read.
   NGPNET_FN void prefetch(Rows rows) const {
+    NGPNET_UNROLL
     for (int part = 0; part < parts; ++part) gradients[part].array.prefetch(rows);
   }
 
@@ -176,6 +172,14 @@ template <class Config> struct Boundary {
   static NGPNET_FN void store_later_parts(const Arrays& to, Rows rows, int first_column, const Jet<Sums<N>, parts>& x) {
     NGPNET_UNROLL
     for (int part = 1; part < parts; ++part) to[part - 1].store(rows, first_column, x[part], {});
+  }
+
+  // Stores what tells the slope, unless that is the activation's output.
+  template <int N> NGPNET_FN void keep(Rows rows, int first_column, const Jet<Sums<N>, parts>& z) const {
+    if constexpr (keeps_signs && !Config::has_values) signs.store(rows, first_column, z[0]);
+    if constexpr (keeps_inputs && !Config::has_values) inputs[0].store(rows, first_column, to_operand<float>(z[0]));
+    if constexpr (keeps_inputs && parts == 2) inputs[1].store(rows, first_column, to_operand<float>(z[1]));
+    if constexpr (keeps_inputs && parts > 2) store_later_parts(input_tangents, rows, first_column, z);
   }
 
   // One part of what tells the slope.

@@ -76,6 +76,7 @@ template <class Config> struct Gemm {
 
     const int step = splits * threads / 2;
     Jet<Fetched, in_flight> ahead = {};
+    NGPNET_UNROLL
     for (int i = 0; i < in_flight && n > 0; ++i)
       ahead[i] = fetch(team.rows_at((split + team.index * splits) * tile_rows, n, backwards), 0, first_fetched + i);
     for (int first = split * tile_rows; first < n; first += step) {
@@ -107,6 +108,7 @@ template <class Config> struct Gemm {
             if constexpr (takes_turns) Engine::template wait<0>(sums[part]);
           }
         });
+        NGPNET_UNROLL
         for (int part = first_wanted; part < parts && !takes_turns; ++part) Engine::template wait<0>(sums[part]);
         if constexpr (Config::has_ddparams) Engine::template wait<0>(by_tangent_weights);
       }

@@ -229,10 +229,12 @@ template <class Config, class Owner> struct Sweeps {
     Operands<This::out> d;
     if constexpr (This::inherits_scale && output_tells_sign<L>) {
       const Operand<T, This::out> output = recall_output<L>();
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part)
         d[part] = operand_times_slope<This::activation>(state<L>().p[part], output);
     } else if constexpr (This::inherits_scale) {
       const Floats<This::out> product = times_slope<L>(state<L>().p, gradient_scale<L>());
+      NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) d[part] = to_operand<T>(product[part]);
     } else if constexpr (!This::is_activated && !This::has_head) {
       NGPNET_UNROLL
