@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,21 +14,37 @@ PRECISIONS = ("float16", "float32")
 _SHARPNESS = 100
 
 
+class _Sine(torch.nn.Module):
+    def forward(self, z: torch.Tensor) -> torch.Tensor:
+        return z.sin()
+
+
+_PLAIN_ACTIVATIONS: dict[str, Callable[[], torch.nn.Module]] = {
+    "Softplus": partial(torch.nn.Softplus, _SHARPNESS),
+    "Sine": _Sine,
+    "ReLU": torch.nn.ReLU,
+}
+
+
 @dataclass(frozen=True)
 class Mlp:
-    """Softplus with biases, or for a colour head ReLU without them and a Sigmoid at the end."""
+    """With ReLU it is a colour head, which has no biases, and a Sigmoid at the end."""
 
     n_inputs: int
     width: int
     depth: int
     n_outputs: int
     batch: int
-    is_head: bool = False
+    activation: str = "Softplus"
     precision: str = "float16"
 
     @property
     def name(self) -> str:
         return f"{self.n_inputs}-{self.width}x{self.depth}-{self.n_outputs}"
+
+    @property
+    def is_head(self) -> bool:
+        return self.activation == "ReLU"
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -35,17 +53,18 @@ class Mlp:
     def fused(self, library: Any, **options: Any) -> Any:
         """`library` is `ngpnet.torch`, or for a colour head `tinycudann`."""
         config = {"otype": "FullyFusedMLP", "n_neurons": self.width, "n_hidden_layers": self.depth}
+        config["activation"] = self.activation
         if self.is_head:
-            config |= {"activation": "ReLU", "output_activation": "Sigmoid"}
+            config |= {"output_activation": "Sigmoid"}
         else:
-            config |= {"activation": "Softplus", "softplus_sharpness": _SHARPNESS, "bias": True}
+            config |= {"softplus_sharpness": _SHARPNESS, "bias": True}
         return library.Network(self.n_inputs, self.n_outputs, config, **options)
 
     def plain(self, device: str) -> torch.nn.Sequential:
         layers: list[torch.nn.Module] = []
         for sizes in pairwise([self.n_inputs, *[self.width] * self.depth, self.n_outputs]):
             layers.append(torch.nn.Linear(*sizes, bias=not self.is_head, device=device))
-            layers.append(torch.nn.ReLU() if self.is_head else torch.nn.Softplus(_SHARPNESS))
+            layers.append(_PLAIN_ACTIVATIONS[self.activation]())
         layers[-1] = torch.nn.Sigmoid() if self.is_head else torch.nn.Identity()
         return torch.nn.Sequential(*layers)
 
@@ -54,8 +73,9 @@ KNOWN = (
     Mlp(35, 64, 1, 13, 2**18),
     Mlp(131, 256, 1, 257, 2**18),
     Mlp(39, 256, 8, 257, 2**16),
-    Mlp(63, 64, 2, 3, 2**20, is_head=True),
-    Mlp(159, 128, 2, 3, 2**20, is_head=True),
+    Mlp(3, 256, 4, 1, 2**16, "Sine"),
+    Mlp(63, 64, 2, 3, 2**20, "ReLU"),
+    Mlp(159, 128, 2, 3, 2**20, "ReLU"),
 )
 
 

@@ -10,7 +10,7 @@ from benchmarks.networks.subject import Subject
 from benchmarks.networks.work import KINDS
 from tests.torch.conftest import backend  # noqa: F401  (skips a GPU that PyTorch cannot use)
 
-SURFACE, HEAD = Mlp(5, 24, 2, 3, 300), Mlp(7, 16, 1, 3, 300, is_head=True)
+SURFACE, HEAD = Mlp(5, 24, 2, 3, 300), Mlp(7, 16, 1, 3, 300, "ReLU")
 
 
 @pytest.fixture(autouse=True)
