@@ -31,13 +31,14 @@ template <class T, int Width, int Begin = 0, int Pitch = Width> struct RowMajor 
   }
 
   template <int N> NGPNET_FN void store(Rows rows, int first_column, const Sums<N>& x) const {
-    if constexpr (!has_pairs && Width - Begin > 16) store_by_rows(rows, first_column, x);
+    if constexpr (has_pairs ? has_long_skewed_rows : Width - Begin > 16) store_by_rows(rows, first_column, x);
     else if constexpr (has_long_16_bit_rows && N % 16 == 0) store_by_sectors(rows, first_column, x);
     else store_by_fragments(rows, first_column, x);
   }
 
  private:
   static constexpr bool has_pairs = Begin % 2 == 0 && Width % 2 == 0 && Pitch % 2 == 0;
+  static constexpr bool has_long_skewed_rows = is_float<T> && Width - Begin > 64 && Pitch % 8 != 0;
   static constexpr bool has_long_16_bit_rows =
       sizeof(T) == 2 && Begin == 0 && Width > 128 && Width % 16 == 0 && Pitch % 16 == 0;
   static NGPNET_FN bool has_begun(int column) { return Begin == 0 || column >= Begin; }
@@ -70,8 +71,8 @@ template <class T, int Width, int Begin = 0, int Pitch = Width> struct RowMajor 
     });
   }
 
-  // Odd rows rule pairs out, and a fragment's single elements would write each sector four times. So lanes first trade
-  // elements, until the warp holds 32 columns of one row in each register.
+  // A fragment writes each sector in two pieces if rows start inside one, and in four if odd rows rule pairs out. So
+  // lanes first trade elements, until the warp holds 32 columns of one row in each register.
   template <int N> NGPNET_FN void store_by_rows(Rows rows, int first_column, const Sums<N>& x) const {
     const int g = lane_index() / 4;
     NGPNET_UNROLL
