@@ -18,6 +18,10 @@ def features_are_encoding(encoding: Encoding) -> bool:
     return bool(features) and _features_at(encoding, 0, encoding.width) == features
 
 
+def is_lone_grid(encoding: Encoding) -> bool:
+    return len(encoding.grids) == 1 and features_are_encoding(encoding)
+
+
 def operand_features(encoding: Encoding, reduction: Reduction) -> list[range]:
     """The gathered features that each operand is. Empty unless all are, and equally many."""
     runs = [_features_at(encoding, column, reduction.width) for column in reduction.operands]

@@ -18,12 +18,14 @@ from ngpnet.plan.builder import (
     rows_of,
     tile_bytes,
 )
+from ngpnet.plan.features import is_lone_grid
 from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.saved import (
     Place,
     finds_layers_saved,
     job_reads_input,
     kept_array,
+    saves_encoding,
     saves_layers,
     slope_arrays,
 )
@@ -56,6 +58,11 @@ class Endpoint:
     @property
     def has_values(self) -> bool:
         return bool(self.constants.get("has_values"))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has its values, and needs no tangents."""
+        return self.has_values and self.constants["parts"] == 1
 
     def adding(self) -> "Endpoint":
         """The same boundary, for a kernel that is not the first to give it a gradient."""
@@ -156,7 +163,7 @@ def encoding_boundary(
         if builder.job.ddx:
             arguments["tangents[0].array.data"] = rows_of(Binding.DDX, *inputs)
     elif holds_values:
-        is_saved = saves_layers(builder) and builder.job.parts == 1  # tangents bring their values
+        is_saved = builder.job.saved and saves_encoding(builder.layout, builder.precision)
         arguments = _activations(builder, "encoded", width, is_saved)
     arguments |= _gradient_arguments(gradients)
     if builder.job.dx and not gradients and (identity := lone_identity(builder.layout)):
@@ -287,12 +294,13 @@ def _boundary(
     types = {"TangentType": tangent_type, "GradientType": own if layer else "float", "Type": own}
     is_input = layer is None and job_reads_input(builder)
     types["Input"] = TYPE_NAMES[builder.spec.input_dtype if identity or is_input else "float32"]
+    gathers_again = not layer and is_lone_grid(builder.layout.encoding) and builder.job.parts > 1
     constants = activation_constants(layer) | {
         "is_hidden": layer is not None,
         "parts": builder.job.parts,
         "applies_slope": applies_slope,
         "adds": False,
-        "has_values": finds_layers_saved(builder) and (bool(layer) or builder.job.parts == 1),
+        "has_values": finds_layers_saved(builder) and not gathers_again,
         "width": width,
         "gradient_width": width if layer else builder.layout.encoding.n_columns,
         "input_width": builder.layout.n_input_dims if is_input else 0,

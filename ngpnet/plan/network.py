@@ -126,7 +126,7 @@ class _Network:
 
     def forward(self) -> None:
         builder, job = self.builder, self.builder.job
-        boundaries = {} if self.boundaries[ENCODING].has_values else self.boundaries
+        boundaries = {} if self.boundaries[ENCODING].is_complete else self.boundaries
         if job.turn:
             storing = builder.doing(replace(job, result=Binding.Y, upstream="None"))
             self._fill(boundaries, {index: head(storing, index, []) for index in self.heads})
@@ -137,7 +137,7 @@ class _Network:
     def _fill(self, boundaries: Endpoints, heads: Endpoints) -> None:
         """With no weight gradients to hold, a segment may cover several of the reverse groups."""
         builder, job = self.builder, self.builder.job
-        is_saved = self.boundaries[ENCODING].has_values
+        is_saved = self.boundaries[ENCODING].is_complete
         is_wide = goes_layer_by_layer(self.layout, builder.precision)
         needed = [self._needed(group, boundaries.keys() | heads.keys()) for group in self.groups]
         encodes = self.groups[0].mode.encodes and not is_saved

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ngpnet.config.graphs import ENCODING
-from ngpnet.layout.parts import Encoding
 from ngpnet.plan.builder import (
     CROWDED_MULTIPROCESSORS,
     OUTPUT,
@@ -31,7 +30,7 @@ from ngpnet.plan.encoding import (
     plan_pullback,
     prefers_inline_gather,
 )
-from ngpnet.plan.features import features_are_encoding
+from ngpnet.plan.features import is_lone_grid
 from ngpnet.plan.joins import plan_join
 from ngpnet.plan.layers import (
     encoding_boundary,
@@ -161,7 +160,7 @@ def _with_network(builder: Builder, gradients: list[Argument], gathered: Argumen
     can_inline = job.parts == 1 and not encoding.reductions
     is_output = bool(outputs_of(builder.layout, ENCODING))
     gathers_inline = can_inline and not (gathered or is_output) and prefers_inline_gather(builder)
-    may_encode = can_inline and (gathers_inline or not _is_lone_grid(encoding))
+    may_encode = can_inline and (gathers_inline or not is_lone_grid(encoding))
     groups = group_layers(builder, may_encode=may_encode)
     first = groups[0]
     gathers_inline &= first.mode.encodes
@@ -181,18 +180,14 @@ def _with_network(builder: Builder, gradients: list[Argument], gathered: Argumen
             describe_encoding(builder, encoding.steps, gathers=gathers_inline),
             input_arguments(builder) | TABLES | gathered,
         )
-    elif _is_lone_grid(encoding) and (job.parts == 1 or all(group.shape for group in readers)):
+    elif is_lone_grid(encoding) and (job.parts == 1 or all(group.shape for group in readers)):
         source = encoding_boundary(builder, gradients, features=gathered)
     else:
         source = encoding_boundary(builder, gradients)
-        if not (source.has_values or job_reads_input(builder)):
+        if not (source.is_complete or job_reads_input(builder)):
             plan_assemble(builder, gathered, source, evaluates=True)
     plan_network(builder, groups, source, inline)
     return gathered
-
-
-def _is_lone_grid(encoding: Encoding) -> bool:
-    return len(encoding.grids) == 1 and features_are_encoding(encoding)
 
 
 def plan_jacobian(spec: FieldSpec, limits: DeviceLimits) -> Plan:

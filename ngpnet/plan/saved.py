@@ -14,6 +14,7 @@ from ngpnet.plan.builder import (
     tile_bytes,
     working_precision,
 )
+from ngpnet.plan.features import is_lone_grid
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding
 from ngpnet.plan.request import DeviceLimits, FieldSpec
 from ngpnet.plan.source import TYPE_BYTES
@@ -44,6 +45,12 @@ def reads_input(layout: Layout, precision: str) -> bool:
 def job_reads_input(builder: Builder) -> bool:
     """Only the tangent of a dual is an array like the input."""
     return reads_input(builder.layout, builder.precision) and not builder.job.is_curved
+
+
+def saves_encoding(layout: Layout, precision: str) -> bool:
+    """Whether the first layer's input has an array of its own in `saved`."""
+    is_elsewhere = reads_input(layout, precision) or is_lone_grid(layout.encoding)
+    return goes_layer_by_layer(layout, precision) and not is_elsewhere
 
 
 def saves_layers(builder: Builder) -> bool:
@@ -89,9 +96,9 @@ def _contents(layout: Layout, precision: str) -> dict[tuple[Place, str], int]:
     sizes: dict[tuple[Place, str], int] = {
         ("features", "values"): tile_bytes(precision, feature_columns(layout.encoding)[-1])
     }
+    if saves_encoding(layout, precision):
+        sizes["encoded", "values"] = tile_bytes(precision, layout.encoding.width)
     if goes_layer_by_layer(layout, precision):
-        if not reads_input(layout, precision):
-            sizes["encoded", "values"] = tile_bytes(precision, layout.encoding.width)
         for layer in hidden_layers(layout):
             sizes[layer, "values"] = tile_bytes(precision, round_up(layer.n_out, 16))
             sizes |= {(layer, member): size for member, size in slope_arrays(layer).items()}

@@ -81,6 +81,16 @@ def test_a_wide_networks_backward_starts_from_saved(subject, size):
     subject.assert_close(results, subject.expected_first_order(batch))
 
 
+@pytest.mark.backends("emulator", "cuda")
+@over(*(case for case in VOCABULARY if case.name == "mostly_input"))
+def test_a_wide_networks_double_backward_starts_from_saved(subject, size):
+    batch = subject.batch(size)
+    saved = subject.scratch(subject.field.saved_bytes(len(batch.x)))
+    subject.forward(batch, saved=saved)
+    results = subject.double_backward(replace(batch, x=batch.x + 1), saved=saved)
+    subject.assert_close(results, subject.expected_second_order(batch))
+
+
 @over(*PRECISIONS)
 def test_every_precision_scales_exactly_and_repeats(subject, size):
     batch = subject.batch(size)
