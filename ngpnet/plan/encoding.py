@@ -31,7 +31,7 @@ from ngpnet.plan.wiring import is_bare, padded_width
 from ngpnet.rounding import divide_up, round_up
 
 GATHER_THREADS = 256
-LEVELS_PER_BLOCK = 4
+MOST_LEVELS_PER_BLOCK = 4
 LANE_FEATURES = 8  # a wider entry is shared out among lanes
 STAGED_THREADS = 1024
 STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
@@ -208,6 +208,15 @@ def _is_staged(builder: Builder, grid: Grid) -> bool:
     return is_narrow and not builder.is_small and pieces <= min(grid.n_features, MOST_STAGED_PIECES)
 
 
+def _levels_per_block(builder: Builder, grid: Grid) -> int:
+    """Several levels share a read of the point, but their tables must stay in L2 together."""
+    if grid.n_features > LANE_FEATURES:  # one has work enough for a block
+        return 1
+    entry_bytes = grid.n_features * TYPE_BYTES[builder.spec.param_dtype]
+    level_bytes = max(level.size for level in grid.levels) * entry_bytes
+    return min(max(builder.limits.l2_bytes // 2 // level_bytes, 1), MOST_LEVELS_PER_BLOCK)
+
+
 def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool) -> None:
     pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
     shared_bytes = round_up(_staged_bytes(builder, grid) // pieces, 16) if staged else 0
@@ -215,8 +224,7 @@ def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, sta
     n_levels, threads = len(grid.levels), STAGED_THREADS // resident if staged else GATHER_THREADS
     lane_features = min(grid.n_features, LANE_FEATURES)
     lanes = max(grid.n_features // lane_features, 2)
-    # A wide level has work enough for a block, and should have L2 to itself.
-    levels_per_block = LEVELS_PER_BLOCK if lane_features == grid.n_features else 1
+    levels_per_block = _levels_per_block(builder, grid)
     if staged:
         owners = n_levels * pieces
         shares = max(builder.multiprocessors // owners, 1)

@@ -54,3 +54,15 @@ def test_chunks_are_long_where_each_reads_back_a_gigabyte_of_gradient():
     config = parse_field(3, 1, grid(16, 8, 22, 16, 1.3819), mlp(64, 2))
     spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
     assert plan_pass(spec, CARDS["sm_90"], Pass("backward", dparams=True)).large.chunk_rows == 2**19
+
+
+@pytest.mark.parametrize(
+    ("card", "features", "log2_size", "levels"),
+    [("sm_90", 2, 19, 4), ("sm_90", 4, 21, 1), ("sm_89", 4, 20, 2), ("sm_75", 2, 19, 1)],
+)
+def test_a_gather_reads_no_more_levels_at_once_than_l2_holds(card, features, log2_size, levels):
+    config = parse_field(3, None, grid(16, features, log2_size, 16, 1.5), None)
+    spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
+    gather = plan_pass(spec, CARDS[card], Pass("forward")).large.launches[0]
+    assert gather.kernel.name == "ngpnet_gather"
+    assert gather.blocks.per_group == 16 // levels
