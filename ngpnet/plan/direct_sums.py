@@ -10,7 +10,9 @@ from ngpnet.rounding import divide_up, round_up
 
 THREADS = 1024
 CURVED_THREADS = 512  # which leaves each the registers for a cell's weights
-SHARE_ROWS = 4096  # the fewest that repay a block for its partial table
+# The fewest rows that repay a block for its partial table. A small batch has idle blocks to spend.
+SHARE_ROWS, SMALL_SHARE_ROWS = 4096, 2048
+MEASURED_STRIPES = (8, 2)  # in flight while a block measures its rows: values, or with tangents
 SPARE_SLOTS = 32
 MOST_LISTED = 4096  # faint rows
 OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside the sums
@@ -50,7 +52,8 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
     if levels_beside:
         work = owners + BINNED_COST * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
-    shares = Blocks(per_group=1, group_rows=SHARE_ROWS, most=most_shares)
+    share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS
+    shares = Blocks(per_group=1, group_rows=share_rows, most=most_shares)
     partials = builder.scratch.floats(most_shares * stride)
     for i, place in places.items():
         level, at = grid.levels[i], partials.offset // 4 + place
@@ -67,6 +70,8 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         {},
         {"TablePiece piece(int i)": "pieces[i]"},
         threads=threads,
+        rows_per_thread=min(_rows_per_thread(scatter), share_rows // threads),
+        measured_stripes=1 if builder.is_small else MEASURED_STRIPES[builder.job.parts > 1],
         n_pieces=len(pieces),
         levels_are_whole=len(pieces) == len(levels),
         capacity=capacity,
@@ -80,10 +85,18 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         table("TablePiece", "pieces", (braced(*piece) for piece in pieces)) + config,
         scatter.arguments | {"partials": partials},
         threads=threads,
-        blocks=Blocks(per_group=owners, group_rows=SHARE_ROWS, most=owners * most_shares),
+        blocks=Blocks(per_group=owners, group_rows=share_rows, most=owners * most_shares),
         shared_bytes=shared_bytes,
         blocks_per_multiprocessor=resident,
     )
+
+
+def _rows_per_thread(scatter: Scatter) -> int:
+    """As many as have the registers."""
+    n_inputs, parts = scatter.grid.n_inputs, scatter.builder.job.parts
+    if n_inputs > 4 or parts > 2:
+        return 1
+    return 4 if n_inputs * parts <= 3 else 2
 
 
 def _slot_bytes(scatter: Scatter) -> int:

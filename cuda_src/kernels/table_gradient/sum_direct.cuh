@@ -25,7 +25,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
   static constexpr int D = Base::D, threads = Config::threads, owners = Config::n_pieces * Base::F;
   using Sums = Choose<Config::floating, FloatingSums<threads, Config::capacity>, NarrowSums<threads, Config::capacity>>;
   // A thread takes R consecutive rows at once, and so the block a stripe of rows.
-  static constexpr int R = D > 4 || Base::parts > 2 ? 1 : (D * Base::parts <= 3 ? 4 : 2), stripe = R * threads;
+  static constexpr int R = Config::rows_per_thread, stripe = R * threads;
   // Sums start anew after so many stripes, which leaves the mean corner 13 bits or more at any batch size.
   static constexpr int round_stripes = Config::floating ? 1 << 12 : (1 << 18) / greatest(Base::corners, 4) / stripe;
   // A row is faint if its mean corner would have fewer bits than this. Where outliers set the unit, most rows may be
@@ -149,7 +149,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
     }
 
     NGPNET_FN Bound measure() const {
-      constexpr int together = Base::parts == 1 ? 8 : 2;
+      constexpr int together = Config::measured_stripes;
       Bound bound;
       NGPNET_ROLLED
       for (int first = begin + R * thread_index(); first < end; first += together * step) {
