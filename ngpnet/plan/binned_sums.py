@@ -20,8 +20,11 @@ MOST_PAIRED_FLOATS = 16
 ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64  # a thread
 FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
-MOST_SUM_THREADS, SUMS_PER_THREAD = 512, 16
-FILL = 0.8  # of a block's sums, by a slice of the usual number of records
+# Corners of wide entries share no group, so a batch of 2^k rows would fill 8192 sums by half or
+# overflow them. These have room for chance, and two such blocks still leave 60 KiB of L1.
+WIDE_ENTRY_SUMS = 9600
+FEW_SUM_THREADS, MANY_SUM_THREADS = 256, 512
+FILL = 0.87  # of a block's sums, by a slice of the usual number of records
 
 
 def _bits_to_count(count: int) -> int:
@@ -91,14 +94,15 @@ class Binning:
 
     @property
     def most_sums(self) -> int:
-        is_light = self.scatter.grid.n_features <= 2 and self.entries < VAST_ENTRIES
-        return FEW_SUMS if is_light else MANY_SUMS
+        if self.scatter.grid.n_features > 2:
+            return WIDE_ENTRY_SUMS
+        return FEW_SUMS if self.entries < VAST_ENTRIES else MANY_SUMS
 
     @property
     def sum_threads(self) -> int:
         """Many speed up a crowded slice. An optimizer's reads overlap better in small blocks."""
-        is_optimizer = self.scatter.builder.job.sink.is_optimizer
-        return self.most_sums // SUMS_PER_THREAD if is_optimizer else MOST_SUM_THREADS
+        is_light = self.scatter.builder.job.sink.is_optimizer and self.most_sums == FEW_SUMS
+        return FEW_SUM_THREADS if is_light else MANY_SUM_THREADS
 
     @property
     def capacity(self) -> int:
