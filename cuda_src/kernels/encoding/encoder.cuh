@@ -112,7 +112,7 @@ template <class Config> struct Encoder {
   // With many inputs, an Identity is bound by its loads. A lane takes one input, of all rows at once.
   template <class Step, class Columns> NGPNET_FN void copy_inputs(Rows rows, const Columns& columns) const {
     using Items = FormulaItems<Step>;
-    NGPNET_UNROLL_BY(2)
+    NGPNET_UNROLL_BY(Config::parts == 1 ? 5 : 2)
     for (int first = 0; first < Items::count; first += 32) {
       const int item = first + lane_index(), input = Items::first_input(least(item, Items::count - 1));
       S x[warp_rows][1];
