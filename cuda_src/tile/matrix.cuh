@@ -23,6 +23,15 @@ template <class T, int Columns> struct Matrix {
     return block(i, j) + (DownFirst ? low * Columns / 8 + high : high * Columns / 8 + low) * 64 + lane_index() % 8 * 8;
   }
 
+  // The lane's pairs of the four blocks from (i, j) down.
+  NGPNET_FN void load_down(int i, int j, Pair<T> (&pairs)[4]) const {
+    if constexpr (is_float<T>) {
+      for (int k = 0; k < 4; ++k) pairs[k] = pair_of_lane(i + k, j);
+    } else {
+      load_matrices<false>(pairs, block(i + lane_index() / 8, j) + lane_index() % 8 * 8);
+    }
+  }
+
   // These two move the first 16 rows, of which row g + 8h is the warp's row 2g + h.
   NGPNET_FN Operand<T, Columns> load() const {
     Operand<T, Columns> x;

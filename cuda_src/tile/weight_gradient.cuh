@@ -88,9 +88,12 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
   NGPNET_FN void add_bias(int warp, Matrix<T, Out> gradient) {
     for_each_bias_block(warp, [&](int k, int j) {
       NGPNET_UNROLL
-      for (int i = 0; i < 2 * Warps; ++i) {
-        const Vector<float, 2> pair = from_pair<T>(gradient.pair_of_lane(i, j));
-        for (int e = 0; e < 2; ++e) bias[k][e] += pair[e];
+      for (int i = 0; i < 2 * Warps; i += 4) {
+        Pair<T> pairs[4];
+        gradient.load_down(i, j, pairs);
+        for (const Pair<T>& pair : pairs) {
+          for (int e = 0; e < 2; ++e) bias[k][e] += from_pair<T>(pair)[e];
+        }
       }
     });
   }
