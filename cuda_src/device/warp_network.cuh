@@ -41,6 +41,9 @@ template <class Config> struct WarpNetwork : Sweeps<Config, WarpNetwork<Config>>
   // What `Sweeps` asks for.
   static constexpr bool keeps_in_shared = false;
 
+  template <int L, class Input> NGPNET_FN Floats<Layer<L>::out> product(const Input& a, RowScale tangent) const {
+    return layers.template forward<L>(a, tangent);
+  }
   template <int L, int N> NGPNET_FN void put(const Floats<N>& z) const { finish<Layer<L>, false>(z); }
   template <int L, int N> NGPNET_FN Floats<N> head_gradient(const Floats<N>& z) const {
     return finish<Layer<L>, true>(z);

@@ -53,6 +53,17 @@ def test_rows_have_the_bits_that_they_have_in_a_small_batch(subject):
 
 
 @pytest.mark.backends("emulator", "cuda")
+@over(CASES[0])
+def test_each_layers_input_is_kept_for_its_weight_gradient(subject):
+    """Only the first rows have a `dy`, so a small batch of them has the same gradient."""
+    few = any_batch(subject, 64)
+    many = few.rows(np.arange(subject.rows("large")) % 64)
+    many.dy[64:] = 0
+    expected = subject.backward(few, ("dparams",))
+    subject.assert_close(subject.backward(many, ("dparams",)), expected)
+
+
+@pytest.mark.backends("emulator", "cuda")
 @pytest.mark.parametrize("limit", [0, 1, 70])
 @over(CASES[0])
 def test_teams_without_rows_keep_step_and_write_nothing(subject, limit):

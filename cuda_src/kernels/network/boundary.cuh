@@ -117,6 +117,14 @@ template <class Config> struct Boundary {
     if constexpr (parts > 1) store_later_parts(tangents, rows, first_column, z);
   }
 
+  // Stores what tells the slope, unless that is the activation's output.
+  template <int N> NGPNET_FN void keep(Rows rows, int first_column, const Jet<Sums<N>, parts>& z) const {
+    if constexpr (keeps_signs && !Config::has_values) signs.store(rows, first_column, z[0]);
+    if constexpr (keeps_inputs && !Config::has_values) inputs[0].store(rows, first_column, to_operand<float>(z[0]));
+    if constexpr (keeps_inputs && parts == 2) inputs[1].store(rows, first_column, to_operand<float>(z[1]));
+    if constexpr (keeps_inputs && parts > 2) store_later_parts(input_tangents, rows, first_column, z);
+  }
+
   // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
   template <int N>
   NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale) const {
@@ -145,17 +153,18 @@ template <class Config> struct Boundary {
     }
   }
 
-  // The first `Parts` of what tells the slope.
-  template <int N, int Parts> NGPNET_FN void prefetch_kept(Rows rows, int first_column) const {
-    if constexpr (!applies_slope) return;
-    if constexpr (keeps_signs) signs.prefetch(rows);
-    if constexpr (reads_outputs) values.template prefetch<N>(rows, first_column);
-    if constexpr (keeps_inputs) inputs[0].template prefetch<N>(rows, first_column);
-    NGPNET_UNROLL
-    for (int part = 1; part < Parts; ++part) {
-      if constexpr (reads_outputs) tangents[part - 1].array.template prefetch<N>(rows, first_column);
-      if constexpr (keeps_inputs && parts == 2) inputs[1].template prefetch<N>(rows, first_column);
-      if constexpr (keeps_inputs && parts > 2) input_tangents[part - 1].array.template prefetch<N>(rows, first_column);
+  // What tells the slope.
+  NGPNET_FN void prefetch_kept(Rows rows) const {
+    if constexpr (applies_slope) {
+      if constexpr (keeps_signs) signs.prefetch(rows);
+      if constexpr (reads_outputs) values.prefetch(rows);
+      if constexpr (keeps_inputs) inputs[0].prefetch(rows);
+      NGPNET_UNROLL
+      for (int part = 1; part < parts; ++part) {
+        if constexpr (reads_outputs) tangents[part - 1].array.prefetch(rows);
+        if constexpr (keeps_inputs && parts == 2) inputs[1].prefetch(rows);
+        if constexpr (keeps_inputs && parts > 2) input_tangents[part - 1].array.prefetch(rows);
+      }
     }
   }
 
@@ -172,14 +181,6 @@ template <class Config> struct Boundary {
   static NGPNET_FN void store_later_parts(const Arrays& to, Rows rows, int first_column, const Jet<Sums<N>, parts>& x) {
     NGPNET_UNROLL
     for (int part = 1; part < parts; ++part) to[part - 1].store(rows, first_column, x[part], {});
-  }
-
-  // Stores what tells the slope, unless that is the activation's output.
-  template <int N> NGPNET_FN void keep(Rows rows, int first_column, const Jet<Sums<N>, parts>& z) const {
-    if constexpr (keeps_signs && !Config::has_values) signs.store(rows, first_column, z[0]);
-    if constexpr (keeps_inputs && !Config::has_values) inputs[0].store(rows, first_column, to_operand<float>(z[0]));
-    if constexpr (keeps_inputs && parts == 2) inputs[1].store(rows, first_column, to_operand<float>(z[1]));
-    if constexpr (keeps_inputs && parts > 2) store_later_parts(input_tangents, rows, first_column, z);
   }
 
   // One part of what tells the slope.

@@ -85,7 +85,10 @@ template <class Config> struct Gemm {
       if (depth >= summed && team_first >= n) break;
       const Rows rows = team.rows_at(team_first, n, backwards), next = team.rows_at(team_first + step, n, backwards);
       const JetScale<parts> scale = source_scale(rows);
-      prefetch(rows, next);
+      // Prefetching the operands too takes up to a tenth longer.
+      if constexpr (!reverses && Target::is_head) {
+        if (block_index() % slices == 0) target.prefetch(next);
+      }
 
       Jet<Sums<slice>, parts> sums = {};
       // A segment starts from the bias too, so a layer has the same bits in either.
@@ -211,22 +214,6 @@ template <class Config> struct Gemm {
   static NGPNET_FN auto operand(const Fetched& x, RowScale scale, int part) {
     if constexpr (is_float<T>) return SplitRows(x.values);
     else return reverses || part > 0 ? x.under(scale) : x.values;
-  }
-
-  // The blocks of all slices are at about the same rows, so one of them fetches the operands for all.
-  NGPNET_FN void prefetch(Rows rows, Rows next) const {
-    if constexpr (reverses || first_wanted > 0)
-      target.template prefetch_kept<slice, reverses ? parts : 1>(rows, first_column());
-    if (block_index() % slices != 0) return;
-    if constexpr (!reverses && Target::is_head) target.prefetch(next);
-    for_each_term([&](auto, const auto& given) {
-      NGPNET_UNROLL
-      for (int part = Config::has_ddparams ? 0 : first_wanted; part < parts; ++part) {
-        if constexpr (reverses) given.source.gradients[part].array.prefetch(next);
-        else if (part == 0) given.source.values.prefetch(next);
-        else given.source.tangents[part - 1].array.prefetch(next);
-      }
-    });
   }
 
   NGPNET_FN void deliver(Rows rows, const Jet<Sums<slice>, parts>& sums, JetScale<parts> scale) {

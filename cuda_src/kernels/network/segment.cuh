@@ -196,19 +196,41 @@ template <class Config> struct Segment {
           if constexpr (Layer<L>::has_boundary) kernel.exits.template at<L>().boundary.prefetch(next);
           if constexpr (Layer<L>::has_head && !Config::fetches_ahead) kernel.exits.template at<L>().head.prefetch(next);
         });
-        for_each_index<n_inputs>([&](auto index) {
-          constexpr int I = decltype(index)::value;
-          kernel.inputs.template at<I>().template prefetch_kept<Input<I>::out, parts>(next, 0);
-        });
+        for_each_index<n_inputs>(
+            [&](auto index) { kernel.inputs.template at<decltype(index)::value>().prefetch_kept(next); });
       }
     }
 
     // What `Sweeps` asks for.
     static constexpr bool keeps_in_shared = true;
 
+    template <int L> NGPNET_FN Floats<Layer<L>::out> product(const Operands<Layer<L>::in>& a, RowScale tangent) {
+      if constexpr (!Config::streams) {
+        return layers.template forward<L>(a, tangent);
+      } else {
+        return {layers.template forward<L>(a[0], [&](auto panel, auto n_panels) {
+          if constexpr (L > 0) this->template store_share<L - 1, decltype(panel)::value, decltype(n_panels)::value>();
+        })};
+      }
+    }
+
     template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) {
-      if constexpr (Layer<L>::has_boundary) kernel.exits.template at<L>().boundary.put(rows, 0, z);
+      if constexpr (stores_late<L>) kernel.exits.template at<L>().boundary.keep(rows, 0, z);
+      else if constexpr (Layer<L>::has_boundary) kernel.exits.template at<L>().boundary.put(rows, 0, z);
       if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.put(rows, 0, z);
+    }
+
+    // Teams that stream run in step, so no other hides their stores. They spread them over the next layer's panels.
+    template <int L>
+    static constexpr bool stores_late = Config::streams && Layer<L>::has_boundary && Layer<L>::is_activated;
+
+    template <int L, int Share, int Shares> NGPNET_FN void store_share() {
+      constexpr int runs = Layer<L>::out / 16;
+      constexpr int first = Share * runs / Shares * 16, end = (Share + 1) * runs / Shares * 16;
+      if constexpr (stores_late<L> && end > first) {
+        const auto columns = columns_of<first, end - first>(this->template output<L>()[0]);
+        kernel.exits.template at<L>().boundary.values.store(rows, first, columns);
+      }
     }
 
     template <int L> NGPNET_FN Floats<Layer<L>::out> head_gradient(const Floats<Layer<L>::out>& z) {

@@ -35,10 +35,12 @@ template <class Config> struct StreamedLayers {
     sync_block();
   }
 
-  template <int L> NGPNET_FN Jet<Sums<Layer<L>::out>, 1> forward(const Jet<Operand<T, Layer<L>::in>, 1>& a, RowScale) {
+  // While panel i of the layer's n is multiplied, it calls meanwhile(i, n), both as an Index.
+  template <int L, class Meanwhile>
+  NGPNET_FN Sums<Layer<L>::out> forward(const Operand<T, Layer<L>::in>& a, const Meanwhile& meanwhile) {
     constexpr u32 count = divide_up(Layer<L>::in, Layer<L>::depth);
     next += count;
-    return {multiply<Layer<L>>(a[0], panels, next - count)};
+    return multiply<Layer<L>>(a, panels, next - count, [&](auto i) { meanwhile(i, Index<count>()); });
   }
 
   // No copy may outlive the block.
@@ -59,8 +61,9 @@ template <class Config> struct StreamedLayers {
   }
   static NGPNET_FN void await(u32 i) { wait_for_copy(arrivals(i), i / n_buffers); }
 
-  template <class This>
-  static NGPNET_FN Sums<This::out> multiply(const Operand<T, This::in>& a, const char* panels, u32 first_panel) {
+  template <class This, class Meanwhile>
+  static NGPNET_FN Sums<This::out> multiply(const Operand<T, This::in>& a, const char* panels, u32 first_panel,
+                                            const Meanwhile& meanwhile) {
     constexpr bool biased = This::bias_offset >= 0;
     // Never true. But without this other reader, ptxas 13.0 makes `a` between the products, and runs out of registers.
     if (!panels) Matrix<T, This::in>{buffer(0)}.template store<false>(a);
@@ -74,6 +77,7 @@ template <class Config> struct StreamedLayers {
       const Matrix<T, This::depth> weights = {buffer(i)};
       Engine::template multiply<false, (biased || first > 0)>(z, columns_of<first, width>(a), weights);
       fetch(panels, i + ahead);
+      meanwhile(index);
       Engine::template wait<(first + width < This::in)>(z);
     });
     return z;

@@ -13,6 +13,7 @@
 // `Owner` derives from this, has the `layers`, says whether it `keeps_in_shared` memory or in registers what the way
 // back needs, and has:
 //
+//   product<L>(a, tangent scale)   gives a layer's sums
 //   put<L>(z)                      takes the sums of a sweep that only goes forward
 //   head_gradient<L>(z)            gives the part of d that comes from the field's outputs
 //   stored_gradient<L>(part)       and the part that comes from later kernels; for curved numbers, that of p
@@ -58,7 +59,8 @@ template <class Config, class Owner> struct Sweeps {
   JetScale<parts> gradient_scales[n_layers] = {};
   Tuple<State, n_layers, -n_inputs> nodes = {};
 
-  template <int I> NGPNET_FN auto& input() { return state<-1 - I>().output; }
+  template <int I> NGPNET_FN auto& output() { return state<I>().output; }
+  template <int I> NGPNET_FN auto& input() { return output<-1 - I>(); }
 
   // That of a node's output and slope.
   template <int I> NGPNET_FN JetScale<parts>& node_scale() { return scales[is_curved ? n_inputs + I : 0]; }
@@ -114,7 +116,7 @@ template <class Config, class Owner> struct Sweeps {
   }
 
   template <int L> NGPNET_FN Floats<Layer<L>::out> sums(const Operands<Layer<L>::in>& a) {
-    return owner().layers.template forward<L>(a, operand_scale<L>()[parts - 1]);
+    return owner().template product<L>(a, operand_scale<L>()[parts - 1]);
   }
 
   template <int L, int N> NGPNET_FN Floats<N> true_sums(const Floats<N>& z) const {
