@@ -31,9 +31,10 @@ GRADIENT_PIECES = ((128, 256), (128, 128), (64, 256), (64, 128), (128, 64))
 MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 MOST_DUAL_COLUMNS = 272  # likewise, with two parts
 MOST_TERMS = 16  # of one kernel, which has only so many arguments
-# The weight gradient's share of the multiprocessors, so that both products keep the same pace. The
-# other has more to do where it reads more than signs for its slope.
-SHARE_BESIDE_SIGNS, SHARE_BESIDE_SLOPES = 0.455, 0.41
+WIDEST_SHARING = 272  # outputs of a layer whose two gradients run side by side
+# The time for 128 columns of an input's gradient, in that of one piece of the weights'.
+COST_WITH_SIGNS, COST_WITH_SLOPES, COST_OF_DX = 1.25, 1.5, 1.8
+DUAL_COST = 1.65  # times that; the weights' gradient has twice the pieces
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,12 @@ def plan_gradients(
     builder: Builder, layer: Layer, inputs: Endpoints, own: Endpoint, pulls: Sequence[Pull]
 ) -> None:
     """The layer's weight gradient, from its `own` endpoint's, and then `pulls`."""
-    everything, taken = builder.multiprocessors, 0
+    taken = 0
     is_link = len(layer.sources) == 1 and [len(pull.terms) for pull in pulls] == [1]
     if builder.job.dparams and is_link and _shares_card(builder, layer, pulls[0].target):
-        has_signs = "signs.data" in pulls[0].target.arguments
-        taken = round((SHARE_BESIDE_SIGNS if has_signs else SHARE_BESIDE_SLOPES) * everything)
+        taken = _multiprocessors_for_weights(builder, pulls[0])
     if builder.job.dparams:
-        _weight_gradient(builder, _terms(layer, inputs), own, taken or everything)
+        _weight_gradient(builder, _terms(layer, inputs), own, taken or builder.multiprocessors)
     for pull in pulls:
         for first in range(0, len(pull.terms), MOST_TERMS):
             terms = pull.terms[first : first + MOST_TERMS]
@@ -109,10 +109,20 @@ def _terms(layer: Layer, inputs: Endpoints) -> list[Term]:
 def _shares_card(builder: Builder, layer: Layer, source: Endpoint) -> bool:
     """Side by side, the two gradients fetch each row from memory once. Wider layers are bound by
     their products instead, and have too few blocks to a row for a fair split."""
-    is_bound_by_memory = builder.type_bytes == 2 and all(128 < n <= 256 for n in padded(layer))
+    n_in, n_out = padded(layer)
+    is_about_256 = 128 < n_in <= 256 and 128 < n_out <= WIDEST_SHARING
     job = builder.job
     keep_pace = job.parts == 1 or not (source.writes_dx or job.ddparams or job.is_curved)
-    return builder.may_share_card and is_bound_by_memory and keep_pace
+    return builder.may_share_card and builder.type_bytes == 2 and is_about_256 and keep_pace
+
+
+def _multiprocessors_for_weights(builder: Builder, pull: Pull) -> int:
+    """So many that a layer's two gradients keep the same pace."""
+    target, pieces = pull.target, _tiling(builder, *pull.terms[0].sides).count
+    cost = COST_WITH_SIGNS if "signs.data" in target.arguments else COST_WITH_SLOPES
+    cost = (COST_OF_DX if target.writes_dx else cost) * pull.width / 128
+    cost *= DUAL_COST if builder.job.parts > 1 else 1
+    return pieces * max(round(builder.multiprocessors / (pieces + cost)), 1)
 
 
 def _anywhere(layer: Layer) -> Layer:

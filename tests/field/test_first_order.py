@@ -46,6 +46,7 @@ def test_grids(subject, size):
     Case("128x2", 159, None, mlp(128, 2, output="Sigmoid"), 3),
     Case("128x3", 40, None, mlp(128, 3), 20, "sm_90"),
     Case("256_side_by_side", 3, None, mlp(256, 3, bias=True), 3, "sm_90"),
+    Case("257_side_by_side", 131, None, mlp(256, 1, "Softplus", bias=True), 257, "sm_90"),
     Case("128x5", 2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5), 3),
 )
 def test_networks(subject, size):

@@ -8,6 +8,7 @@ from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_pass
 from ngpnet.plan.request import FieldSpec, Pass
+from tests.field.cases import Case, mlp
 from tests.plan.test_compiles import CARDS, VOLUME, WIDE
 
 
@@ -25,8 +26,17 @@ def neighbours(schedule):
     return [pair for pair in pairwise(schedule.launches) if runs_first(pair[1].kernel.source)]
 
 
-def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order():
-    ((weights, inputs),) = neighbours(backward_plan(WIDE, 90).large)
+@pytest.mark.parametrize(
+    "case",
+    [
+        WIDE,
+        Case("257_outputs", 3, None, mlp(256, 1, "Softplus"), 257),
+        Case("131_inputs", 131, None, mlp(256, 1, "Softplus"), 1),
+    ],
+    ids=lambda case: case.name,
+)
+def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order(case):
+    ((weights, inputs),) = neighbours(backward_plan(case, 90).large)
     assert (weights.kernel.name, inputs.kernel.name) == ("ngpnet_gemm_weights", "ngpnet_gemm")
     assert weights.blocks.most + inputs.blocks.most == CARDS[90].multiprocessors
     assert inputs.starts_early
