@@ -2,10 +2,24 @@
 // hands the finished gradient to the sink. Its last block does the same for the loss.
 #pragma once
 
-#include "kernels/table_gradient/scatter.cuh"
 #include "kernels/sinks.cuh"
+#include "tile/fragments.cuh"
 
 namespace ngpnet {
+
+// The last i in [0, Count) whose key is at most `wanted`. Keys rise, and the first is small enough.
+template <int Count, class Key> NGPNET_FN int last_at_most(u32 wanted, const Key& key) {
+  int found = 0;
+  if constexpr (Count <= 32) {
+    // With constant indices the keys are in the instructions, and no miss in the constant cache waits for another.
+    for_each_index<Count, 1>([&](auto i) { found += key(i.value) <= wanted; });
+  } else {
+    for (int step = 1 << 12; step > 0; step /= 2) {
+      if (step < Count && found + step < Count && key(found + step) <= wanted) found += step;
+    }
+  }
+  return found;
+}
 
 // How many partial sums a kernel left: min(most, ceil(rows / rows_each)) * group.
 struct Shares {

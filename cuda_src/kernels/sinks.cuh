@@ -5,26 +5,15 @@
 // to fetch the cache lines that later calls of `put` will read, for the 32 parameters from there.
 #pragma once
 
-#include "kernels/optimizer/wrapper_stages.cuh"
 #include "tile/numbers.cuh"
 
 namespace ngpnet {
 
-// The last i in [0, Count) whose key is at most `wanted`. Keys rise, and the first is small enough.
-template <int Count, class Key> NGPNET_FN int last_at_most(u32 wanted, const Key& key) {
-  int found = 0;
-  if constexpr (Count <= 32) {
-    // With constant indices the keys are in the instructions, and no miss in the constant cache waits for another.
-    for_each_index<Count, 1>([&](auto i) { found += key(i.value) <= wanted; });
-  } else {
-    for (int step = 1 << 12; step > 0; step /= 2) {
-      if (step < Count && found + step < Count && key(found + step) <= wanted) found += step;
-    }
-  }
-  return found;
-}
+using Quad = Vector<float, 4>;
 
-// Into the caller's dparams.
+NGPNET_FN bool is_zero(const Quad& q) { return q[0] == 0.f && q[1] == 0.f && q[2] == 0.f && q[3] == 0.f; }
+
+// Into the caller's dparams. The other kind is optimizer/optimizer_sink.cuh.
 struct GradientSink {
   float* dparams;
   bool accumulate, is_later_chunk;
@@ -55,45 +44,6 @@ struct GradientSink {
         if (i < count) to[i] = adds ? gradient[i] + to[i] : gradient[i];
       }
     }
-  }
-};
-
-// Straight into the optimizer, which spares the gradient its trip through memory. A batch of several
-// chunks gathers in dparams until its last. Every quad is whole, and starts at a multiple of 4.
-template <class Root> struct OptimizerSink {
-  OptimizerBuffers optimizer;
-  float* dparams;
-  i64 first_row, rows, batch_rows;
-
-  struct Writer {
-    const OptimizerSink& sink;
-    Root root;
-    bool skips;
-
-    NGPNET_FN bool wants_zeros() const {
-      return sink.is_last_chunk() ? sink.first_row > 0 || !root.ignores_zeros() : sink.first_row == 0;
-    }
-
-    NGPNET_FN void prefetch(u32 first) const {
-      if (sink.first_row > 0) prefetch_to_l2(sink.dparams + first);
-      if (sink.is_last_chunk()) root.prefetch(first);
-    }
-
-    NGPNET_FN void put(u32 first, Quad gradient, int) const {
-      Quad& gathered = *reinterpret_cast<Quad*>(sink.dparams + first);
-      if (sink.first_row > 0) {
-        const Quad earlier = gathered;
-        for (int i = 0; i < 4; ++i) gradient[i] += earlier[i];
-      }
-      if (!sink.is_last_chunk()) gathered = gradient;
-      else if (!skips) root.update(first, gradient);
-    }
-  };
-
-  NGPNET_FN bool is_last_chunk() const { return first_row + rows == batch_rows; }
-  NGPNET_FN Writer open() const { return {*this, Root(optimizer), optimizer.state->skips_step != 0}; }
-  NGPNET_FN void close() const {
-    if (is_last_chunk()) end_step(optimizer.state);
   }
 };
 

@@ -232,7 +232,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
     return make_launch(
         "table_gradient/sum_binned",
         "SumBinned",
-        config,
+        sink.include + config,
         arguments | prefixed("in", tiles) | prefixed("sink", sink.arguments),
         threads=binning.sum_threads,
         blocks=blocks,

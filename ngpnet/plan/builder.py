@@ -112,6 +112,7 @@ def working_precision(spec: FieldSpec, limits: DeviceLimits) -> str:
 class Sink:
     """Where finished gradients go; see kernels/sinks.cuh."""
 
+    header: str  # only a kernel that needs it parses it
     type_name: str
     arguments: Mapping[str, Argument]
     found_inf: Argument | None = None  # a word to set beforehand if a gradient is not finite
@@ -120,6 +121,10 @@ class Sink:
     def is_optimizer(self) -> bool:
         return self.found_inf is not None
 
+    @property
+    def include(self) -> str:
+        return f'#include "kernels/{self.header}.cuh"\n'
+
 
 def gradient_sink() -> Sink:
     arguments = {
@@ -127,7 +132,7 @@ def gradient_sink() -> Sink:
         "accumulate": Argument(Binding.ACCUMULATE),
         "is_later_chunk": Argument(Binding.FIRST_ROW),
     }
-    return Sink("GradientSink", arguments)
+    return Sink("sinks", "GradientSink", arguments)
 
 
 def optimizer_sink(root: str, optimizer: Mapping[str, Argument], found_inf: Argument) -> Sink:
@@ -137,7 +142,9 @@ def optimizer_sink(root: str, optimizer: Mapping[str, Argument], found_inf: Argu
         "rows": Argument(Binding.ROWS),
         "batch_rows": Argument(Binding.N),
     }
-    return Sink(f"OptimizerSink<{root}>", {**optimizer, **arguments}, found_inf)
+    return Sink(
+        "optimizer/optimizer_sink", f"OptimizerSink<{root}>", {**optimizer, **arguments}, found_inf
+    )
 
 
 def can_feed_optimizer(layout: Layout) -> bool:

@@ -43,7 +43,7 @@ def plan_join(builder: Builder) -> None:
         make_launch(
             "join",
             "Join",
-            table("Run", "runs", rows or ["{}"]) + config,
+            sink.include + table("Run", "runs", rows or ["{}"]) + config,
             arguments,
             threads=THREADS,
             blocks=Blocks(fixed=n_blocks),

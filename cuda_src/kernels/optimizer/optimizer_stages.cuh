@@ -8,20 +8,16 @@
 //   end_step(optimizer.state);        // in all threads of the step's last kernel
 #pragma once
 
+#include "kernels/sinks.cuh"
 #include "math/block_optimizers.cuh"
-#include "tile/ptx.cuh"
 
 namespace ngpnet {
-
-using Quad = Vector<float, 4>;
 
 // A step goes down the tree with the gradients, and back up with the new weights. A tree with a
 // blockwise stage makes these two traversals in separate kernels, with that stage's own between them.
 enum class Traversal { Whole, Down, Up };
 
 NGPNET_FN Quad& quad_at(float* values, u64 first) { return *reinterpret_cast<Quad*>(values + first); }
-
-NGPNET_FN bool is_zero(const Quad& q) { return q[0] == 0.f && q[1] == 0.f && q[2] == 0.f && q[3] == 0.f; }
 
 // What a stage may say, to be spared work: that a table's zero gradients change nothing, and what `update` will load.
 struct NoHints {
