@@ -1,4 +1,4 @@
-"""All that differs between Windows and other systems: paths, shared files and forking."""
+"""All that differs between Windows and other systems: paths, shared files and processes."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from threading import Lock
 from typing import BinaryIO
 
 FilePath = str | os.PathLike[str]
@@ -13,8 +14,10 @@ FilePath = str | os.PathLike[str]
 if sys.platform == "win32":
     import ctypes
     import msvcrt
+    import subprocess
     from ctypes import wintypes
 
+    WITHOUT_CONSOLE = subprocess.CREATE_NO_WINDOW  # the `creationflags` of a process
     _PLAIN_CHARACTERS = 180  # with a name of ours after them, they stay within Windows' 259
     _RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
     _GENERIC_WRITE, _SHARE_ALL, _CREATE_NEW, _OPEN_EXISTING = 0x40000000, 7, 1, 3
@@ -23,6 +26,9 @@ if sys.platform == "win32":
     _create_file.restype = wintypes.HANDLE
 
     def call_in_forked_children(handler: Callable[[], None]) -> None:
+        """Windows has no fork."""
+
+    def hold_during_forks(lock: Lock) -> None:
         """Windows has no fork."""
 
     def cache_home() -> Path:
@@ -64,8 +70,15 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+    WITHOUT_CONSOLE = 0
+
     def call_in_forked_children(handler: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=handler)
+
+    def hold_during_forks(lock: Lock) -> None:
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
     def cache_home() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -1,7 +1,7 @@
 """Compiles a kernel with NVRTC, which needs neither a driver nor a toolkit."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any
 from ngpnet.errors import CudaError
 from ngpnet.jit import disk_cache
 from ngpnet.jit.headers import included_headers
+from ngpnet.jit.helpers import compile_anywhere
 from ngpnet.plan.program import Kernel
 
 INSTALL_ADVICE = (
@@ -36,8 +37,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> bytes:
     key = disk_cache.make_key([str(version()), *flags, kernel.source, *headers, *headers.values()])
     image = disk_cache.load(key)
     if image is None:
-        with _compiled(kernel, headers, flags) as program:
-            image = _fetch(program, "PTX" if target.ptx else "CUBIN")
+        image = _compile(kernel, headers, flags, "PTX" if target.ptx else "CUBIN")
         disk_cache.store(key, image)
     return image
 
@@ -73,17 +73,31 @@ def _flags(target: Target) -> list[str]:
     return flags
 
 
+def _compile(kernel: Kernel, headers: Mapping[str, str], flags: list[str], product: str) -> bytes:
+    def compile_here() -> bytes:
+        with _compiled(kernel, headers, flags) as program:
+            return _fetch(program, product)
+
+    request = version(), _program_arguments(kernel, headers), _encoded(flags), product
+    return compile_anywhere(compile_here, request)
+
+
+def _program_arguments(kernel: Kernel, headers: Mapping[str, str]) -> tuple[Any, ...]:
+    """NVRTC gets the headers' text, not their path, so it compiles just what the key covers."""
+    source, file_name = _encoded([kernel.source, f"{kernel.name}.cu"])
+    return source, file_name, len(headers), _encoded(headers.values()), _encoded(headers)
+
+
+def _encoded(texts: Iterable[str]) -> list[bytes]:
+    return [text.encode() for text in texts]
+
+
 @contextmanager
 def _compiled(kernel: Kernel, headers: Mapping[str, str], flags: list[str]) -> Iterator[Any]:
-    """NVRTC gets the headers' text, not their path, so it compiles just what the key covers."""
-    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-    file_name = f"{kernel.name}.cu".encode()
-    (program,) = _call(
-        "nvrtcCreateProgram", kernel.source.encode(), file_name, len(names), texts, names
-    )
+    (program,) = _call("nvrtcCreateProgram", *_program_arguments(kernel, headers))
     try:
         try:
-            _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
+            _call("nvrtcCompileProgram", program, len(flags), _encoded(flags))
         except CudaError as error:
             raise CudaError(f"{kernel.name} did not compile: {error}\n{_log(program)}") from None
         yield program
