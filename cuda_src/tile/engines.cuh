@@ -12,7 +12,7 @@
 namespace ngpnet {
 
 struct SynchronousEngine {
-  static constexpr bool stores_matrices = false;
+  static constexpr bool stores_matrices = false, is_asynchronous = false;
   static NGPNET_FN void publish() {}
   template <int Pending, int N> static NGPNET_FN void wait(Sums<N>&) {}
 };
@@ -133,8 +133,8 @@ struct SplitEngine : SynchronousEngine {
 };
 #endif
 
-// mma.sync, on sm_75 and up.
-template <class T> struct WarpEngine : SynchronousEngine {
+// mma.sync, on sm_75 and up. A team that `HasCompany` on its multiprocessor leaves it to the others to hide its loads.
+template <class T, bool HasCompany = false> struct WarpEngine : SynchronousEngine {
   using Type = T;
 
   template <bool Transpose, bool Add, int N, int K, int Columns>
@@ -147,8 +147,8 @@ template <class T> struct WarpEngine : SynchronousEngine {
 
   template <int Rows, int N, int M, int Columns>
   static NGPNET_FN void outer(Sums<N>& sums, Matrix<T, M> left, int m, Matrix<T, Columns> right) {
-    // Unrolled, ptxas loads so far ahead that wide sums spill.
-    NGPNET_UNROLL_BY(Columns <= 64 ? Rows : 1)
+    // Unrolled, ptxas loads so far ahead that sums spill.
+    NGPNET_UNROLL_BY(Columns > 64 ? 1 : HasCompany ? 2 : Rows)
     for (int k = 0; k < Rows / 8; k += 2) {
       u32 a[4];
       load_matrices<true>(a, left.template row_of_lane<false>(k, m / 8));
@@ -173,7 +173,7 @@ template <class T> struct WarpEngine : SynchronousEngine {
 // wgmma, on sm_90. Four consecutive warps make each call together, with consecutive values of m.
 template <class T> struct WarpgroupEngine {
   using Type = T;
-  static constexpr bool stores_matrices = true;
+  static constexpr bool stores_matrices = true, is_asynchronous = true;
 
   static NGPNET_FN void publish() { fence_shared_for_products(); }
 

@@ -120,6 +120,12 @@ NGPNET_FN u32 shared_address(const void* pointer) { return u32(__cvta_generic_to
 // ---- Copies from global to shared memory in the background, from sm_80 on. A word of shared memory counts the
 // `arrivals` of one copy after another. One thread prepares it, and a barrier must follow.
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool copies_in_bulk = true;  // which one thread starts
+#else
+constexpr bool copies_in_bulk = false;
+#endif
+
 template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(arrivals))

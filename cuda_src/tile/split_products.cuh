@@ -89,6 +89,7 @@ template <int N, bool Transpose> struct SplitWeights {
       Engine::template multiply<Transpose, false>(terms, x.low_then_high, from(c, 0));
       Engine::template wait<0>(terms);
       for_each_element<n>([&](int j, int h, int e) { terms.at[j][h][e] *= 1.f / low_gain; });
+      sync_warp();  // or ptxas loads the next weights so early that sums spill
       Engine::template multiply<Transpose, true>(terms, high, from(c, 0));
       Engine::template wait<0>(terms);
       for_each_element<n>([&](int j, int h, int e) {

@@ -73,7 +73,7 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
   using T = typename Engine::Type;
   static constexpr int split = ByInputs ? In : Out, whole = ByInputs ? Out : In;
   static constexpr int bias_blocks = Bias ? divide_up(Out / 8, Warps) : 0;
-  static_assert(split <= warp_rows * Warps);
+  static_assert(split <= warp_rows * Warps && Warps % 2 == 0);
 
   Sums<whole> weights = {};
   float bias[greatest(bias_blocks, 1)][2] = {};  // a lane sums one row in eight

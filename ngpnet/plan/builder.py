@@ -258,14 +258,15 @@ class Builder:
         """Whether two launches can run side by side; see `make_launch`."""
         return self.limits.architecture == 90 and not self.is_small
 
-    def engine(self, *, whole_warpgroups: bool = True) -> str:
-        return self.engine_for(self.precision, whole_warpgroups=whole_warpgroups)
+    def engine(self, *, whole_warpgroups: bool = True, teams: int = 1) -> str:
+        return self.engine_for(self.precision, whole_warpgroups=whole_warpgroups, teams=teams)
 
-    def engine_for(self, dtype: str, *, whole_warpgroups: bool = True) -> str:
+    def engine_for(self, dtype: str, *, whole_warpgroups: bool = True, teams: int = 1) -> str:
         if dtype == "float32":
             return "SplitEngine" if self.limits.architecture >= 80 else "FloatEngine"
-        name = "WarpgroupEngine" if self.has_wgmma and whole_warpgroups else "WarpEngine"
-        return f"{name}<{TYPE_NAMES[dtype]}>"
+        if self.has_wgmma and whole_warpgroups:
+            return f"WarpgroupEngine<{TYPE_NAMES[dtype]}>"
+        return f"WarpEngine<{TYPE_NAMES[dtype]}{', true' if teams > 1 else ''}>"
 
     def doing(self, job: Job) -> "Builder":
         """A builder that adds another job's launches to the same schedule."""

@@ -183,13 +183,11 @@ def needs_result(builder: Builder) -> bool:
     )
 
 
-def head(
-    builder: Builder, node: int, gradients: list[Argument], *, is_hidden: bool = False
-) -> Endpoint:
+def head(builder: Builder, node: int, gradients: list[Argument]) -> Endpoint:
     """Makes the outputs that come from a layer, or from the encoding.
 
     `gradients` receive that by the layer's sums, unless the head's kernel goes on with it. If the
-    layer `is_hidden` too, they are its boundary's, and its readers will add to them.
+    layer is hidden too, they are its boundary's, and its readers will add to them.
     """
     job, layout, dtype = builder.job, builder.layout, builder.spec.output_dtype
     n_outputs = layout.n_output_dims
@@ -226,7 +224,7 @@ def head(
         "n_outputs": n_outputs,
         "pitch": n_outputs * max(job.planes, 1),
         "stores": job.result is not None,
-        "is_hidden": is_hidden,
+        "follows_layer": last is not None,
         "has_result": needs_result(builder),
         "upstream": f"Upstream::{job.upstream}",
         "loss": f"Loss::{job.loss}",

@@ -115,12 +115,7 @@ class _Network:
             for index in sorted(crossing)
         }
         self.heads = {
-            index: head(
-                builder,
-                index,
-                gradients[index] if index in self.early_heads else [],
-                is_hidden=index in crossing,
-            )
+            index: head(builder, index, gradients[index] if index in self.early_heads else [])
             for index in ending
         }
 

@@ -295,7 +295,7 @@ def plan_segment(
         ring |= {"n_panels": panels.firsts[-1], "panel_bytes": panels.bytes_each}
 
     types = {
-        "Engine": builder.engine(whole_warpgroups=shape.whole_warpgroups),
+        "Engine": builder.engine(whole_warpgroups=shape.whole_warpgroups, teams=shape.teams),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
         "Encoder": "ngpnet::Encoder<EncodingConfig>" if encoding else "Absent",
     }

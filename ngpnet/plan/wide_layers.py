@@ -130,14 +130,15 @@ def _anywhere(layer: Layer) -> Layer:
     return replace(layer, weight_offset=0, bias_offset=None if layer.bias_offset is None else 0)
 
 
-def _slicings(made: int, n_sums: int) -> list[Slicing]:
+def _slicings(builder: Builder, made: int, n_sums: int) -> list[Slicing]:
     """Best first. Wide slices read the operand less often, if there are registers for them."""
 
     def slicing(stride: int, most_extra: int) -> Slicing:
         count = max(divide_up(made - most_extra, stride), 1)
         return Slicing(count, stride, min(max(stride, made - (count - 1) * stride), made))
 
-    wide = slicing(2 * PIECE, MOST_EXTRA_COLUMNS)
+    has_spare_registers = builder.type_bytes == 2 or builder.has_wgmma
+    wide = slicing(2 * PIECE, MOST_EXTRA_COLUMNS if has_spare_registers else 0)
     suits = n_sums == 1 and made >= LEAST_FILLED * wide.count * wide.width
     widened = [slicing(PIECE, MOST_EXTRA_COLUMNS)] if n_sums < 4 else []
     return [wide] * suits + widened + [slicing(PIECE, 0)]
@@ -166,7 +167,7 @@ def _product(
         piece = width * PIECE * builder.type_bytes + 128 * (builder.precision == "float32")
         return 128 + 2 * 4 * width + (2 if job.ddparams else 1) * depth // PIECE * piece
 
-    slicings = _slicings(made, n_sums)
+    slicings = _slicings(builder, made, n_sums)
     slicing = next((s for s in slicings if shared_bytes(s.width, summed) <= limit), slicings[-1])
     depth = max(d for d in range(0, summed + 1, PIECE) if shared_bytes(slicing.width, d) <= limit)
     splits = max((builder.multiprocessors - taken) // slicing.count, 1)
@@ -208,7 +209,7 @@ def _product(
         slice=slicing.width,
         summed=summed,
         depth=depth,
-        unrolled_pieces=4 if builder.type_bytes == 2 and not job.is_curved else 1,
+        unrolled_pieces=_unrolled_pieces(builder),
     )
     builder.launches.append(
         make_launch(
@@ -223,6 +224,13 @@ def _product(
             beside_previous=taken > 0,
         )
     )
+
+
+def _unrolled_pieces(builder: Builder) -> int:
+    """As many as spill nothing."""
+    if builder.type_bytes == 4 or builder.job.is_curved:
+        return 1
+    return 4 if builder.has_wgmma else 2
 
 
 def _threads(builder: Builder, width: int, n_sums: int) -> int:
@@ -258,7 +266,8 @@ def _tiling(builder: Builder, n_in: int, n_out: int) -> Tiling:
 
     outs, ins = next((piece for piece in GRADIENT_PIECES if fits(*piece)), (64, 64))
     across = divide_up(n_in, ins)
-    ins = n_in if across == 1 else round_up(divide_up(n_in, across), PIECE)
+    step = PIECE if builder.precision == "float16" else 16  # reads of exponents start at a group
+    ins = n_in if across == 1 else round_up(divide_up(n_in, across), step)
     pieces = divide_up(n_out, outs) * across
     shared_bytes = 128 + outs * (outs + ins) * builder.type_bytes
     resident = 128 // outs if 2 * shared_bytes < builder.limits.shared_bytes else 1

@@ -46,8 +46,8 @@ template <class Config> struct Gemm {
   static constexpr int first_wanted = Config::first_wanted;
   using Weights = Choose<is_float<T>, SplitWeights<slice, reverses>, PlainWeights<T, slice, reverses>>;
   using Fetched = ScaledOperand<T, piece>;
-  // Curved numbers' sums leave registers for just one operand in flight, so their parts take turns.
-  static constexpr bool takes_turns = parts > 2;
+  // Curved numbers and pairs of floats leave registers for just one operand in flight, so their parts take turns.
+  static constexpr bool takes_turns = parts > 2 || (parts == 2 && is_float<T> && !Config::has_ddparams);
   static constexpr int in_flight = takes_turns ? 1 : parts, first_fetched = takes_turns ? first_wanted : 0;
 
   // The offsets of a term's parameters are arguments, and its `Layer` has 0 for them, so equal layers share a kernel.
@@ -75,15 +75,14 @@ template <class Config> struct Gemm {
     else sync_block();
 
     const int step = splits * threads / 2;
+    int first = (split + team.index * splits) * tile_rows;
     Jet<Fetched, in_flight> ahead = {};
     NGPNET_UNROLL
-    for (int i = 0; i < in_flight && n > 0; ++i)
-      ahead[i] = fetch(team.rows_at((split + team.index * splits) * tile_rows, n, backwards), 0, first_fetched + i);
-    for (int first = split * tile_rows; first < n; first += step) {
-      const int team_first = first + team.index * splits * tile_rows;
-      // Restaging takes the whole block, so then a team without rows goes through the motions.
-      if (depth >= summed && team_first >= n) break;
-      const Rows rows = team.rows_at(team_first, n, backwards), next = team.rows_at(team_first + step, n, backwards);
+    for (int i = 0; i < in_flight && n > 0; ++i) ahead[i] = fetch(team.rows_at(first, n, backwards), 0, first_fetched + i);
+    // Restaging takes the whole block, so then a team without rows goes through the motions while the first has some.
+    const int lead = depth < summed ? team.index * splits * tile_rows : 0;
+    for (; first - lead < n; first += step) {
+      const Rows rows = team.rows_at(first, n, backwards), next = team.rows_at(first + step, n, backwards);
       const JetScale<parts> scale = source_scale(rows);
       // Prefetching the operands too takes up to a tenth longer.
       if constexpr (!reverses && Target::is_head) {

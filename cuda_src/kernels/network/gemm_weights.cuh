@@ -41,12 +41,6 @@ template <class Config> struct GemmWeights {
       if (part == parts - 1) a = {input.values.template load<ins>(rows, first_in)};
       else if constexpr (parts > 1) a = tangents_for(part).template fetch<ins>(rows, first_in);
     };
-    const auto prefetch = [&](int first, int part) {
-      const Rows rows = team.rows_at(first, n, backwards);
-      if (first_in == 0) exit.gradients[part].array.template prefetch<outs>(rows, first_out);
-      if (first_out == 0 && part == parts - 1) input.values.template prefetch<ins>(rows, first_in);
-      else if (first_out == 0) tangents_for(part).array.template prefetch<ins>(rows, first_in);
-    };
     const int step = splits * Team::rows;
     if (split * Team::rows < n) fetch(split * Team::rows, 0);
 
@@ -60,11 +54,11 @@ template <class Config> struct GemmWeights {
         store(gradient_matrix(), team, d.under(both_rows(running.value) - of_input));
         store(input_matrix(), team, meets_values ? a.values : a.under(of_input));
         Engine::publish();
+        if constexpr (is_split) sync_warp();  // or ptxas starts the loads below while these floats hold their registers
 
-        // The next operands arrive while these are multiplied, and the ones after them reach L2.
+        // The next operands arrive while these are multiplied. Prefetching later ones takes longer.
         if (part + 1 < parts) fetch(first, part + 1);
         else if (first + step < n) fetch(first + step, 0);
-        prefetch(first + divide_up(2, parts) * step, part);
         team.sync();
         add(sums, team.warp, meets_values && first_in == 0);
       }

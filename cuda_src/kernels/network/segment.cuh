@@ -260,12 +260,12 @@ template <class Config> struct Segment {
       return own_rows<N>(What == Kept::Slope ? Layer<L>::slope_at : Layer<L>::input_at, part).load();
     }
 
-    // The product for the input's gradient is in flight while the team meets for the weights'. Curved numbers have no
-    // registers for that, and take it afterwards.
+    // The product for the input's gradient is in flight while the team meets for the weights'. Where the engine
+    // cannot do that, or curved numbers have no registers for it, it comes afterwards.
     template <int L, class Next>
     NGPNET_FN void through_layer(const Operands<Layer<L>::out>& d, const Operands<Layer<L>::in>&, const Next& next) {
       using This = Layer<L>;
-      constexpr bool overlaps = Config::wants_dparams && !Worker::is_curved;
+      constexpr bool overlaps = Config::wants_dparams && Engine::is_asynchronous && !Worker::is_curved;
       if constexpr (Config::wants_dparams && !This::inherits_scale) cover_products<L>();
       else sync_warp();
 

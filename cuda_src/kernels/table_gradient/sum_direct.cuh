@@ -183,11 +183,9 @@ template <class Config> struct SumDirect : Scatter<Config> {
     template <class Visit> NGPNET_FN void for_each_row(const Visit& visit) const {
       specialise(Grid::level(piece.level), [&](const Level& level) {
         int place = R * thread_index();
-        Rows<R> next = load<R>(begin + place);
         NGPNET_ROLLED
         for (int first = begin + place; first < end; first += step, place += stripe) {
-          const Rows<R> rows = next;
-          next = load<R>(first + step);
+          const Rows<R> rows = load<R>(first);
           NGPNET_UNROLL
           for (int r = 0; r < R; ++r) visit(first + r, place + r, rows.points[r], rows.gradients[r], level);
         }

@@ -113,6 +113,8 @@ struct Copy {
   }
 };
 
+constexpr bool copies_in_bulk = true;
+
 template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) { Copy::of(arrivals) = {}; }
 
 template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char* from, u64* arrivals) {
