@@ -142,12 +142,14 @@ class Module:
         if device.type != "cuda" or description.n_params <= _STAGED_PARAMS:
             return torch.from_numpy(description.initial_params(seed)).to(device)
         # Fresh pages for all of it, and a copy from pageable memory, take longer than the draws.
+        # PyTorch hands a piece's pinned memory out again once its copy has ended.
         params = torch.empty(description.n_params, dtype=torch.float32, device=device)
-        staged = torch.empty(_STAGED_PARAMS, dtype=torch.float32, device=_CPU, pin_memory=True)
         for first in range(0, len(params), _STAGED_PARAMS):
-            piece = staged[: len(params) - first]
-            fill_initial(piece.numpy(), first, description.spec.layout, seed)
-            params[first : first + len(piece)] = piece
+            piece = params[first : first + _STAGED_PARAMS]
+            staged = torch.empty(len(piece), dtype=torch.float32, device=_CPU, pin_memory=True)
+            fill_initial(staged.numpy(), first, description.spec.layout, seed)
+            piece.copy_(staged, non_blocking=True)
+        torch.cuda.current_stream(device).synchronize()
         return params
 
     def n_input_dims(self) -> int:
