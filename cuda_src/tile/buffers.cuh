@@ -128,12 +128,12 @@ template <class T, int Width, int Extra = 0> struct TiledArray {
     }
   }
 
-  // N columns of a tile, of whose cache lines each of its four warps fetches a quarter.
-  template <int N = Width + Extra * per_word> NGPNET_FN void prefetch(Rows rows, int first_column = 0) const {
-    const u32* first = word(rows.first & -tile_rows, first_column / per_word);
-    const int lines = 2 * least(divide_up(N, per_word), row_words + Extra - first_column / per_word);
+  // A tile, of whose cache lines each of its four warps fetches a quarter.
+  NGPNET_FN void prefetch(Rows rows) const {
+    constexpr int lines = 2 * (row_words + Extra);
+    const u32* first = word(rows.first & -tile_rows, 0);
     NGPNET_UNROLL
-    for (int k = 0; k < divide_up(2 * N, 128 * per_word); ++k) {
+    for (int k = 0; k < divide_up(lines, 128); ++k) {
       const int line = 128 * k + 4 * lane_index() + rows.first % tile_rows / warp_rows;
       if (line < lines && rows.any()) prefetch_to_l2(first + 32 * line);
     }
@@ -232,11 +232,6 @@ template <class T, int Width, int Padding> struct PaddedInput {
       x.at[j][h][e] = inside ? widen(data[rows.clamp(rows.of_lane(h)) * Width + column]) : Padding;
     });
     return x;
-  }
-
-  // Whole rows, by whoever reads their start.
-  template <int N = Width> NGPNET_FN void prefetch(Rows rows, int first_column = 0) const {
-    if (data && first_column == 0) RowMajor<T, Width>{data}.prefetch(rows);
   }
 };
 

@@ -29,7 +29,7 @@ WIDEST, WIDEST_FORWARD = 256, 320
 REGISTERS = 65536  # of a multiprocessor
 MOST_REGISTERS = 255  # of a thread
 SPILLED_REGISTERS = 8  # a few spills cost less than another segment
-WEIGHT_REGISTERS = 8  # without wgmma
+WEIGHT_REGISTERS, GRID_REGISTERS = 8, 16  # without wgmma
 MOST_TEAMS = 6
 MOST_INPUTS = 4
 RINGS = (8, 4)  # buffers for streamed weights, the better first
@@ -134,7 +134,10 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     registers += input_registers if loads_ahead else 0
     if registers > MOST_REGISTERS + SPILLED_REGISTERS:
         return None
-    registers = min(registers + (0 if builder.has_wgmma else WEIGHT_REGISTERS), MOST_REGISTERS)
+    if not builder.has_wgmma:
+        reads_grids = mode.encodes and not mode.reverses and bool(run.layout.encoding.grids)
+        registers += WEIGHT_REGISTERS + GRID_REGISTERS * reads_grids
+    registers = min(registers, MOST_REGISTERS)
 
     threads, whole = 32 * team_warps, all(split == 16 * team_warps for split, _ in sides)
     most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))

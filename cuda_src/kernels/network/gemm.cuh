@@ -46,7 +46,7 @@ template <class Config> struct Gemm {
   static constexpr int first_wanted = Config::first_wanted;
   using Weights = Choose<is_float<T>, SplitWeights<slice, reverses>, PlainWeights<T, slice, reverses>>;
   using Fetched = ScaledOperand<T, piece>;
-  // Curved numbers and pairs of floats leave registers for just one operand in flight, so their parts take turns.
+  // Curved numbers and float duals leave registers for just one operand in flight, so their parts take turns.
   static constexpr bool takes_turns = parts > 2 || (parts == 2 && is_float<T> && !Config::has_ddparams);
   static constexpr int in_flight = takes_turns ? 1 : parts, first_fetched = takes_turns ? first_wanted : 0;
 
@@ -78,7 +78,8 @@ template <class Config> struct Gemm {
     int first = (split + team.index * splits) * tile_rows;
     Jet<Fetched, in_flight> ahead = {};
     NGPNET_UNROLL
-    for (int i = 0; i < in_flight && n > 0; ++i) ahead[i] = fetch(team.rows_at(first, n, backwards), 0, first_fetched + i);
+    for (int i = 0; i < in_flight && n > 0; ++i)
+      ahead[i] = fetch(team.rows_at(first, n, backwards), 0, first_fetched + i);
     // Restaging takes the whole block, so then a team without rows goes through the motions while the first has some.
     const int lead = depth < summed ? team.index * splits * tile_rows : 0;
     for (; first - lead < n; first += step) {

@@ -56,7 +56,7 @@ template <class Config> struct GemmWeights {
         Engine::publish();
         if constexpr (is_split) sync_warp();  // or ptxas starts the loads below while these floats hold their registers
 
-        // The next operands arrive while these are multiplied. Prefetching later ones takes longer.
+        // The next operands arrive while these are multiplied. Prefetching later ones is slower.
         if (part + 1 < parts) fetch(first, part + 1);
         else if (first + step < n) fetch(first + step, 0);
         team.sync();

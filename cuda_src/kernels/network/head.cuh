@@ -26,7 +26,8 @@ template <class Config> struct Head {
   LaterParts<Array<typename Config::Given>, parts> given_tangents;  // of dy; may be null
   RowMajor<float, n_outputs> pdf;                                   // may be null
   RowMajor<float, 1> upstream_tangent;                              // Upstream::One with two parts
-  ScaledArray<typename Config::GradientType, Config::gradient_width, Config::follows_layer> gradients[parts];  // by `put`
+  // What `put` leaves.
+  ScaledArray<typename Config::GradientType, Config::gradient_width, Config::follows_layer> gradients[parts];
   int output;          // of Upstream::One
   RowWeights weights;  // of the loss, with `Config::weighs`
   i64 batch_rows;

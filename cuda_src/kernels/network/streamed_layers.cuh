@@ -74,7 +74,7 @@ template <class Config> struct StreamedLayers {
       await(i);
       sync_block();
       if constexpr (biased && first == 0) z = bias_rows<This::out>(bias<This>());
-      // Copies by every thread are cheaper behind the product. There, the branch for a bulk copy makes it spill.
+      // Copies by every thread hide behind the product. A bulk copy's branch there would make registers spill.
       if constexpr (copies_in_bulk) fetch(panels, i + ahead);
       const Matrix<T, This::depth> weights = {buffer(i)};
       Engine::template multiply<false, (biased || first > 0)>(z, columns_of<first, width>(a), weights);
