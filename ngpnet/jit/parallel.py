@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from threading import Lock, RLock, Thread, main_thread
+from threading import Lock, RLock, Timer, main_thread
 
 from ngpnet.operating_system import call_in_forked_children
 from ngpnet.plan.program import Kernel
@@ -13,10 +13,14 @@ from ngpnet.plan.program import Kernel
 Compiler = Callable[[Kernel], bytes]
 
 _WAIT_SECONDS = 0.1  # on Windows, Ctrl-C takes effect only between waits
+_SECONDS_BETWEEN_THREADS = 0.02
 
 
 class _Background:
-    """Kernels that nobody waits for yet, compiled by up to a thread a core, the slowest first.
+    """Kernels that nobody waits for yet, compiled by up to a thread a core.
+
+    The slowest kernels go first. Threads start one by one, lest a first module's quick kernels take
+    them all, and keep the next module's slow ones waiting.
 
     They never touch a GPU, so they cannot disturb a capture. Unlike an executor's threads, they
     leave what has not begun when the main thread ends.
@@ -25,7 +29,7 @@ class _Background:
     def __init__(self) -> None:
         self._images: dict[tuple[Compiler, Kernel], Future[bytes]] = {}
         self._queue: list[tuple[Compiler, Kernel, Future[bytes]]] = []  # the next is last
-        self._n_threads = 0
+        self._n_threads, self._is_one_starting = 0, False
         self._lock = Lock()
 
     def add(self, compile_one: Compiler, kernels: Sequence[Kernel]) -> None:
@@ -43,12 +47,17 @@ class _Background:
         return None if image is None or image.cancel() else image
 
     def _start_thread(self) -> None:
-        if self._queue and self._n_threads < (os.cpu_count() or 1):
+        if self._queue and not self._is_one_starting and self._n_threads < (os.cpu_count() or 1):
+            delay = _SECONDS_BETWEEN_THREADS if self._n_threads else 0
+            thread = Timer(delay, self._work)
+            thread.name, thread.daemon = "ngpnet-compile-ahead", False
             with suppress(RuntimeError):  # no thread can be started
-                Thread(target=self._work, name="ngpnet-compile-ahead", daemon=False).start()
-                self._n_threads += 1
+                thread.start()
+                self._n_threads, self._is_one_starting = self._n_threads + 1, True
 
     def _work(self) -> None:
+        with self._lock:
+            self._is_one_starting = False
         while True:
             with self._lock:
                 if not (self._queue and main_thread().is_alive()):
