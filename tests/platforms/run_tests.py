@@ -19,7 +19,8 @@ SELECTIONS = {
         checkpoints config cpu faults/test_arguments.py faults/test_installations.py
         faults/test_interrupts.py faults/test_threads.py field/test_buffers.py
         field/test_first_order.py field/test_recorded.py field/test_second_order.py
-        jit/test_nvrtc.py operators optimizers training/test_model.py training/test_trainer.py""",
+        jit/test_helpers.py jit/test_nvrtc.py operators optimizers training/test_model.py
+        training/test_trainer.py""",
 }
 MINUTES_UNDER_QEMU = "tests/extensions/test_c_api.py::test_rows_from_the_limit_on_take_no_part"
 
