@@ -14,7 +14,7 @@ from typing import Any
 
 from ngpnet.operating_system import WITHOUT_CONSOLE, call_in_forked_children, hold_during_forks
 
-SCRIPT = Path(__file__).with_name("helper_script.py")
+SCRIPT = Path(__file__).with_name("compilation.py")
 MOST_HERE = 4  # at once. Parsing is a sixth of a compilation, so more would wait for each other.
 MOST_HELPERS = 16  # each takes about 130 MB
 
@@ -52,7 +52,7 @@ class _Helper:
 
 
 class _Compilers:
-    """Helpers last until no compilation is under way."""
+    """Helpers last until no compilation is under way. One that fails on a sound kernel retires."""
 
     def __init__(self) -> None:
         self._idle = [_Helper() for _ in range(MOST_HELPERS if _can_start_python() else 0)]
@@ -64,13 +64,17 @@ class _Compilers:
             helper = self._idle.pop() if self._idle and self._n_here >= MOST_HERE else None
             self._n_here += helper is None
             self._n_under_way += 1
+        helper_is_at_fault = False
         try:
-            return (helper and helper.ask(request)) or compile_here()
+            image = helper and helper.ask(request)
+            if not image:
+                image, helper_is_at_fault = compile_here(), helper is not None
+            return image
         finally:
             with self._lock:
                 self._n_here -= helper is None
                 self._n_under_way -= 1
-                self._idle += [helper] if helper else []
+                self._idle += [helper] if helper and not helper_is_at_fault else []
                 for each in () if self._n_under_way else self._idle:
                     each.stop()
 

@@ -54,7 +54,7 @@ def one_is_under_way(monkeypatch):
 @pytest.mark.parametrize("target", [Target(90), Target(75, ptx=True)])
 def test_a_helper_gives_the_image_that_this_process_would(monkeypatch, started, target):
     with monkeypatch.context() as patch:
-        patch.setattr(nvrtc, "_compiled", None)
+        patch.setattr(nvrtc.Nvrtc, "compile", None)
         image = compile_kernel(KERNEL, target)
     monkeypatch.setattr(helpers, "MOST_HERE", 1)
     assert compile_kernel(KERNEL, target) == image
@@ -63,7 +63,7 @@ def test_a_helper_gives_the_image_that_this_process_would(monkeypatch, started, 
 
 @pytest.mark.usefixtures("one_is_under_way")
 def test_a_helper_serves_until_nothing_is_under_way(monkeypatch, started):
-    monkeypatch.setattr(nvrtc, "_compiled", None)
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", None)
     assert len({compile_kernel(KERNEL, Target(each)) for each in (80, 86, 90)}) == 3
     assert [process.poll() for process in started] == [None]
 
@@ -83,7 +83,7 @@ def test_a_forked_child_leaves_its_parents_helpers_alone(monkeypatch, started):
     if (child := os.fork()) == 0:
         os._exit(helpers.compile_anywhere(lambda: 7, ()))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    monkeypatch.setattr(nvrtc, "_compiled", None)
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", None)
     assert compile_kernel(KERNEL, Target(80)) == image
     assert len(started) == 1
 
@@ -94,10 +94,13 @@ def test_an_error_carries_the_log(started):
     assert started
 
 
-def test_a_helper_with_another_nvrtc_is_not_used(monkeypatch):
+def test_a_helper_with_another_nvrtc_is_not_used(monkeypatch, started):
+    monkeypatch.setattr(helpers, "MOST_HELPERS", 2)
+    monkeypatch.setattr(helpers, "_compilers", helpers._Compilers())
     monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
-    monkeypatch.setattr(nvrtc, "_fetch", lambda *_: b"made here")
-    assert compile_kernel(KERNEL, Target(80)) == b"made here"
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", lambda *_: b"made here")
+    assert [compile_kernel(KERNEL, Target(80)) for _ in range(4)] == [b"made here"] * 4
+    assert len(started) == 2
 
 
 @pytest.mark.parametrize("start_up", ["print('Xyz' * 9, flush=True)", "import os; os._exit(3)"])

@@ -50,7 +50,7 @@ def test_an_error_carries_the_log(cache, line):
 
 def test_a_warm_cache_compiles_nothing(monkeypatch):
     image = compile_kernel(KERNEL, Target(80))
-    monkeypatch.setattr(nvrtc, "_compiled", None)
+    monkeypatch.setattr(nvrtc.Nvrtc, "compile", None)
     assert compile_kernel(KERNEL, Target(80)) == image
 
 
