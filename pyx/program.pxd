@@ -21,7 +21,7 @@ cdef struct Argument:
 cdef cppclass Launch:
     Handle function
     unsigned threads, shared_bytes
-    int64_t fixed_blocks, blocks_per_group, group_rows, most_blocks
+    int64_t fixed_blocks, blocks_per_group, group_rows, most_blocks, doubles_from
     vector[Argument] arguments
     bint last_chunk_only, starts_early
 

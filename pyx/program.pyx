@@ -228,14 +228,20 @@ cdef Status run_chunks(
     return STATUS_SUCCESS
 
 
+cdef int64_t count_blocks(const Launch* launch, int64_t rows) noexcept nogil:
+    cdef int64_t needed = (rows + launch.group_rows - 1) // launch.group_rows
+    cdef int64_t groups = launch.doubles_from or needed
+    while groups < needed:
+        groups *= 2
+    return min(launch.fixed_blocks + launch.blocks_per_group * groups, launch.most_blocks)
+
+
 cdef Status run_launch(
     const DriverTable* driver, const Launch* launch, const uint64_t* bindings,
     const uint64_t* strides, Handle stream,
 ) noexcept nogil:
     cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW]
-    cdef int64_t groups = (rows + launch.group_rows - 1) // launch.group_rows
-    cdef int64_t blocks = launch.fixed_blocks + launch.blocks_per_group * groups
-    blocks = min(blocks, launch.most_blocks)
+    cdef int64_t blocks = count_blocks(launch, rows)
     if blocks <= 0:
         return STATUS_SUCCESS
 
@@ -284,6 +290,7 @@ cdef tuple translate(Schedule* to, schedule):
         made.threads, made.shared_bytes = launch.kernel.threads, launch.kernel.shared_bytes
         made.fixed_blocks, made.blocks_per_group = launch.blocks.fixed, launch.blocks.per_group
         made.group_rows, made.most_blocks = launch.blocks.group_rows, launch.blocks.most
+        made.doubles_from = launch.blocks.doubles_from
         made.last_chunk_only, made.starts_early = launch.last_chunk_only, launch.starts_early
         made.arguments = map(vars, launch.arguments)
     return tuple([launch.kernel for launch in schedule.launches])

@@ -2,7 +2,8 @@
 // those natively, and their order does not matter, so the results are the same bits every time.
 //
 // A barrier must lie between `clear` and `accumulate(visit)`. That calls visit(add) for the block to make
-// its add(slot, value) calls, perhaps more than once, and ends with a barrier. Values and totals count units.
+// its add(slot, values) calls, perhaps more than once, and ends with a barrier. `values` is a Vector, whose
+// number i goes to slot ^ i. Values and totals count units.
 #pragma once
 
 #include "tile/reduce.cuh"
@@ -12,6 +13,14 @@ namespace ngpnet {
 template <int Threads> NGPNET_FN void clear_words(u32* words, int count) {
   NGPNET_ROLLED
   for (int i = 4 * thread_index(); i < count; i += 4 * Threads) *reinterpret_cast<Vector<u32, 4>*>(words + i) = {};
+}
+
+// Makes add(slot, values) of add_one(slot, value).
+template <class AddOne> NGPNET_FN auto one_by_one(AddOne add_one) {
+  return [=](u32 slot, const auto& values) {
+    NGPNET_UNROLL
+    for (u32 i = 0; i < sizeof(values) / sizeof(float); ++i) add_one(slot ^ i, values[i]);
+  };
 }
 
 // One word a slot, for values below 2^22 and totals below 2^31.
@@ -24,7 +33,7 @@ template <int Threads, int Capacity> struct NarrowSums {
   template <class Visit> NGPNET_FN void accumulate(const Visit& visit) {
     // Adding this leaves the nearest integer in the low bits, at four times the rate of a conversion.
     constexpr float rounder = 0x1.8p23f;
-    visit([&](u32 slot, float value) { atomic_add(words + slot, bits_of(value + rounder) - bits_of(rounder)); });
+    visit(one_by_one([&](u32 slot, float x) { atomic_add(words + slot, bits_of(x + rounder) - bits_of(rounder)); }));
     sync_block();
   }
 
@@ -41,19 +50,44 @@ template <int Threads, int Capacity> struct NarrowSums {
 // carry is passed by hand.
 template <int Threads, int Capacity> struct WideSums {
   static constexpr int value_bits = 54, total_bits = 63;
-  alignas(16) u32 low[Capacity], high[Capacity];
+  alignas(16) u32 words[2 * Capacity];  // the low ones, and then the high ones
 
-  NGPNET_FN void clear(int used) { clear_words<Threads>(low, used), clear_words<Threads>(high, used); }
+  NGPNET_FN void clear(int used) { clear_words<Threads>(words, used), clear_words<Threads>(words + Capacity, used); }
 
   template <class Visit> NGPNET_FN void accumulate(const Visit& visit) {
-    visit([&](u32 slot, float value) {
-      const u64 term = round_to_long(value);
-      atomic_add(high + slot, u32((term + atomic_add(low + slot, u32(term))) >> 32));
+    visit([&](u32 slot, const auto& values) {
+      // The compiler keeps atomics in their order, so several carries are asked for before the first is awaited.
+      constexpr u32 count = sizeof(values) / sizeof(float), together = least(count, 4u);
+      NGPNET_UNROLL
+      for (u32 first = 0; first < count; first += together) {
+        u64 terms[together];
+        NGPNET_UNROLL
+        for (u32 k = 0; k < together; ++k) {
+          terms[k] = round_to_long(values[first + k]);
+          terms[k] += atomic_add(word(slot, first + k), u32(terms[k]));
+        }
+        NGPNET_UNROLL
+        for (u32 k = 0; k < together; ++k) atomic_add(word(slot, first + k) + Capacity, u32(terms[k] >> 32));
+      }
     });
     sync_block();
   }
 
-  NGPNET_FN float total(u32 slot) const { return long_to_float(u64(high[slot]) << 32 | low[slot]); }
+  // From a multiple of 4 on.
+  NGPNET_FN Vector<float, 4> four_totals(u32 first) const {
+    using Four = Vector<u32, 4>;
+    const Four low = *reinterpret_cast<const Four*>(words + first);
+    const Four high = *reinterpret_cast<const Four*>(words + first + Capacity);
+    Vector<float, 4> totals;
+    for (int k = 0; k < 4; ++k) totals[k] = long_to_float(u64(high[k]) << 32 | low[k]);
+    return totals;
+  }
+
+ private:
+  // words + (slot ^ i), in one instruction for each i.
+  NGPNET_FN u32* word(u32 slot, u32 i) {
+    return reinterpret_cast<u32*>(reinterpret_cast<char*>(words) + (4 * slot ^ 4 * i));
+  }
 };
 
 // A unit for each slot, for float32's range. A first sweep finds each slot's largest value, and a
@@ -66,29 +100,32 @@ template <int Threads, int Capacity> struct FloatingSums {
   }
 
   template <class Visit> NGPNET_FN void accumulate(const Visit& visit) {
-    visit([&](u32 slot, float value) { atomic_max(largest + slot, magnitude_bits(value)); });
+    visit(one_by_one([&](u32 slot, float value) { atomic_max(largest + slot, magnitude_bits(value)); }));
     sync_block();
-    visit([&](u32 slot, float value) {
+    visit(one_by_one([&](u32 slot, float value) {
       const u32 term = truncate_to_int(rintf(value * power_of_two(-exponent(slot))));
       const u32 old = atomic_add(low + slot, term), sum = old + term;
       if (int((old ^ sum) & (term ^ sum)) < 0) atomic_add(carries + slot, int(term) < 0 ? ~0u : 1u);
-    });
+    }));
     sync_block();
   }
 
+  NGPNET_FN Vector<float, 4> four_totals(u32 first) const {
+    return {total(first), total(first + 1), total(first + 2), total(first + 3)};
+  }
+
+  NGPNET_FN Vector<float, 4> take_four(u32 first) {
+    const Vector<float, 4> totals = four_totals(first);
+    for (u32 k = 0; k < 4; ++k) low[first + k] = carries[first + k] = largest[first + k] = 0;
+    return totals;
+  }
+
+ private:
   NGPNET_FN float total(u32 slot) const {
     if (!is_finite(float_from_bits(largest[slot]))) return not_a_number();
     return multiply_add(float(int(carries[slot])), 0x1p32f, float(int(low[slot]))) * power_of_two(exponent(slot));
   }
 
-  NGPNET_FN Vector<float, 4> take_four(u32 first) {
-    Vector<float, 4> totals;
-    for (u32 k = 0; k < 4; ++k)
-      totals[k] = total(first + k), low[first + k] = carries[first + k] = largest[first + k] = 0;
-    return totals;
-  }
-
- private:
   NGPNET_FN int exponent(u32 slot) const { return clamp_exponent(exponent_above(float_from_bits(largest[slot])) - 27); }
 };
 

@@ -70,6 +70,15 @@ NGPNET_FN u32 warp_max(u32 value) {
 #endif
 }
 
+NGPNET_FN u32 warp_sum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, value);
+#else
+  for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
+  return value;
+#endif
+}
+
 NGPNET_FN u32 warp_or(u32 value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_or_sync(~0u, value);

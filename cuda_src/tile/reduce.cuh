@@ -51,9 +51,9 @@ template <int Threads> NGPNET_FN Prefix block_prefix(u32 x, void* exchange) {
   const u32 in_warp = sum_of_lower_lanes(x);
   if (lane_index() == 31) by_warp[thread_index() / 32] = in_warp + x;
   sync_block();
-  const u32 own = lane_index() < Threads / 32 ? by_warp[lane_index()] : 0, lower = sum_of_lower_lanes(own);
+  const u32 own = lane_index() < Threads / 32 ? by_warp[lane_index()] : 0;
   sync_block();
-  return {shuffle(lower, thread_index() / 32) + in_warp, shuffle(lower + own, 31)};
+  return {warp_sum(lane_index() < thread_index() / 32 ? own : 0) + in_warp, warp_sum(own)};
 }
 
 }  // namespace ngpnet

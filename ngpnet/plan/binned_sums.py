@@ -177,7 +177,7 @@ def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = Fals
     launches = []
     for first in range(0, len(levels), per_round):
         count = min(per_round, len(levels) - first)
-        tiles = arrays | {"first_level": constant(first), "n_levels": constant(count)}
+        tiles = arrays | {"first_level": constant(first)}
         launches += [
             _bin(binning, tiles, count),
             _sum(binning, tiles, count, shares_card and first == 0),
@@ -209,7 +209,7 @@ def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
 def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: bool) -> Launch:
     sink, capacity = binning.scatter.builder.job.sink, binning.capacity
     most_groups = binning.groups(binning.least_slice_bits)
-    sums, spans = (capacity + 4) * binning.group_bytes, 8 * (MOST_TILES + 32)
+    sums, spans = capacity * binning.group_bytes, 8 * (MOST_TILES + 32) + EXCHANGE_BYTES
     touched = 8 * divide_up(most_groups, 32) + capacity * (4 if most_groups > 2**16 else 2)
     shared_bytes = round_up(sums + spans + touched + EXCHANGE_BYTES, 16)
     config = binning.config(
@@ -221,12 +221,11 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         records_in_flight=4 if binning.record_bytes <= 12 else 2,
         shared_bytes=shared_bytes,
     )
-    # The kernel rounds the number of slices up to a power of two, and its spare blocks end at once.
     blocks = Blocks(
-        fixed=n_levels << binning.least_slice_bits,
-        per_group=2 * n_levels,
+        per_group=n_levels,
         group_rows=binning.rows_per_slice,
         most=n_levels << binning.most_slice_bits,
+        doubles_from=1 << binning.least_slice_bits,
     )
     arguments = BATCH | {"active_levels": Argument(Binding.ACTIVE_LEVELS)}
     return make_launch(

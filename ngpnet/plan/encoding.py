@@ -13,7 +13,6 @@ from ngpnet.plan.builder import (
     feature_columns,
     prefixed,
     rows_of,
-    tile_bytes,
 )
 from ngpnet.plan.features import (
     features_are_encoding,
@@ -25,18 +24,8 @@ from ngpnet.plan.features import (
 from ngpnet.plan.input_maps import describe_maps, inputs_reached, is_affine, is_one_to_one, map_name
 from ngpnet.plan.layers import Endpoint
 from ngpnet.plan.program import Argument, Binding, Blocks
-from ngpnet.plan.saved import kept_array
-from ngpnet.plan.source import TYPE_BYTES, TYPE_NAMES, Constant, braced, make_launch, struct, table
+from ngpnet.plan.source import TYPE_NAMES, Constant, braced, make_launch, struct, table
 from ngpnet.plan.wiring import is_bare, padded_width
-from ngpnet.rounding import divide_up, round_up
-
-GATHER_THREADS = 256
-MOST_LEVELS_PER_BLOCK = 4
-LANE_FEATURES = 8  # a wider entry is shared out among lanes
-STAGED_THREADS = 1024
-STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
-MOST_STAGED_PIECES = 2  # of an entry's features; each piece works out the same corners
-INLINE_CORNERS = 256  # the most reads per row that are compiled into a segment
 
 ROW_THREADS = 128
 MOST_RESIDENT = 12
@@ -158,104 +147,6 @@ def _level_row(level: Level, n_scales: int) -> str:
     inverse = (2**32 - 1) // level.size
     scales, strides = braced(*level.scales[:n_scales]), braced(*level.strides)
     return braced(scales, level.size, inverse, level.offset, level.hashed, strides)
-
-
-def prefers_inline_gather(builder: Builder) -> bool:
-    """Whether a segment that encodes should also read the tables itself.
-
-    That saves a launch and hides the layers behind the reads. But it reads all levels at once, so
-    their tables must fit L2 together, and the reverse sweep leaves it too few warps.
-    """
-    grids, job = builder.layout.encoding.grids, builder.job
-    if job.saved or job.dx or sum(len(g.levels) << g.n_inputs for g in grids) > INLINE_CORNERS:
-        return False
-    if any(grid.n_features > LANE_FEATURES for grid in grids):
-        return False
-    if builder.is_small:
-        return True
-    n_params = builder.layout.n_params - builder.layout.n_network_params
-    fits_cache = n_params * TYPE_BYTES[builder.spec.param_dtype] <= builder.limits.l2_bytes / 2
-    return fits_cache and not job.reverses and not all(_is_staged(builder, g) for g in grids)
-
-
-def plan_features(builder: Builder, *, slopes: bool) -> Arguments:
-    """Makes the grids' features available. Returns the arguments of the kernels' `Gathered`."""
-    encoding, job, scratch = builder.layout.encoding, builder.job, builder.scratch
-    gathered: Arguments = {}
-    widths = {"features": feature_columns(encoding)[-1]}
-    if slopes:
-        widths["slopes"] = slope_columns(encoding)[-1]
-    values_suffice = not slopes and job.parts == 1
-    for member, width in widths.items():
-        size = tile_bytes(builder.precision, width)
-        values = kept_array(builder, member, "values", size, job.saved and values_suffice)
-        gathered |= prefixed(f"gathered.{member}", values)
-        for k in range(job.parts - 1):
-            gathered[f"gathered.{member}.tangents[{k}].data"] = scratch.array("float32", width)
-    if not (job.saved and values_suffice and job.reverses):
-        for grid in encoding.grids:
-            _gather(builder, grid, gathered, slopes, values_suffice and _is_staged(builder, grid))
-    return gathered
-
-
-def _staged_bytes(builder: Builder, grid: Grid) -> int:
-    return max(level.size for level in grid.levels) * grid.n_features * builder.type_bytes
-
-
-def _is_staged(builder: Builder, grid: Grid) -> bool:
-    pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
-    is_narrow = grid.n_features <= LANE_FEATURES  # wider entries would queue for their banks
-    return is_narrow and not builder.is_small and pieces <= min(grid.n_features, MOST_STAGED_PIECES)
-
-
-def _levels_per_block(builder: Builder, grid: Grid) -> int:
-    """Several levels share a read of the point, but their tables must stay in L2 together."""
-    if grid.n_features > LANE_FEATURES:  # one has work enough for a block
-        return 1
-    entry_bytes = grid.n_features * TYPE_BYTES[builder.spec.param_dtype]
-    level_bytes = max(level.size for level in grid.levels) * entry_bytes
-    return min(max(builder.limits.l2_bytes // 2 // level_bytes, 1), MOST_LEVELS_PER_BLOCK)
-
-
-def _gather(builder: Builder, grid: Grid, gathered: Arguments, slopes: bool, staged: bool) -> None:
-    pieces = divide_up(_staged_bytes(builder, grid), builder.limits.shared_bytes)
-    shared_bytes = round_up(_staged_bytes(builder, grid) // pieces, 16) if staged else 0
-    resident = builder.side_by_side(shared_bytes) if staged else 1
-    n_levels, threads = len(grid.levels), STAGED_THREADS // resident if staged else GATHER_THREADS
-    lane_features = min(grid.n_features, LANE_FEATURES)
-    lanes = max(grid.n_features // lane_features, 2)
-    levels_per_block = _levels_per_block(builder, grid)
-    if staged:
-        owners = n_levels * pieces
-        shares = max(builder.multiprocessors // owners, 1)
-        blocks = Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners)
-    else:
-        blocks = Blocks(
-            per_group=divide_up(n_levels, levels_per_block), group_rows=threads // lanes
-        )
-    config = struct(
-        "Config",
-        {"Encoding": "EncodingConfig", "Grid": step_name(builder.layout.encoding, grid)},
-        threads=threads,
-        levels_per_block=levels_per_block,
-        lanes=lanes,
-        lane_features=lane_features,
-        slopes=slopes,
-        pieces=pieces,
-    )
-    builder.launches.append(
-        make_launch(
-            "encoding/gather",
-            "GatherStaged" if staged else "Gather",
-            f"{describe_encoding(builder, [grid])}\n{config}",
-            BATCH | input_arguments(builder) | TABLES | gathered,
-            threads=threads,
-            blocks=blocks,
-            needs_cache=not staged and not builder.is_small,
-            shared_bytes=shared_bytes,
-            blocks_per_multiprocessor=resident,
-        )
-    )
 
 
 def has_only_grids(layout: Layout) -> bool:

@@ -26,11 +26,10 @@ from ngpnet.plan.encoding import (
     input_arguments,
     plan_assemble,
     plan_by_row,
-    plan_features,
     plan_pullback,
-    prefers_inline_gather,
 )
 from ngpnet.plan.features import is_lone_grid
+from ngpnet.plan.gathers import plan_features, prefers_inline_gather
 from ngpnet.plan.joins import plan_join
 from ngpnet.plan.layers import (
     encoding_boundary,

@@ -89,12 +89,16 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Blocks:
-    """`min(most, fixed + per_group * ceil(rows / group_rows))` blocks; none skips the launch."""
+    """`min(most, fixed + per_group * ceil(rows / group_rows))` blocks; none skips the launch.
+
+    With `doubles_from`, the number of groups is that, doubled until they hold the rows.
+    """
 
     fixed: int = 0
     per_group: int = 0
     group_rows: int = TILE_ROWS
     most: int = 2**31 - 1
+    doubles_from: int = 0
 
 
 @dataclass(frozen=True)

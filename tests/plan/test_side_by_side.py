@@ -12,9 +12,9 @@ from tests.field.cases import Case, mlp
 from tests.plan.test_compiles import CARDS, VOLUME, WIDE
 
 
-def backward_plan(case, architecture):
+def backward_plan(case, architecture, dx=True):
     spec = FieldSpec(build_layout(parse_field(*case.config)), "float16", "float32", "float32")
-    return plan_pass(spec, CARDS[architecture], Pass("backward", dx=True, dparams=True))
+    return plan_pass(spec, CARDS[architecture], Pass("backward", dx=dx, dparams=True))
 
 
 def neighbours(schedule):
@@ -55,7 +55,15 @@ def test_direct_sums_leave_most_of_the_card_to_binned_ones():
     assert binned.starts_early
 
 
+def test_small_levels_are_staged_beside_the_gather_of_the_others():
+    (staged, cached), _ = neighbours(backward_plan(VOLUME, 90, dx=False).large)
+    assert (staged.kernel.name, cached.kernel.name) == ("ngpnet_gather_staged", "ngpnet_gather")
+    assert staged.blocks.most < CARDS[90].multiprocessors / 2
+    assert cached.starts_early
+
+
+@pytest.mark.parametrize("dx", [False, True])
 @pytest.mark.parametrize("case", [VOLUME, WIDE], ids=lambda case: case.name)
-def test_small_batches_and_other_cards_run_one_launch_at_a_time(case):
-    assert not neighbours(backward_plan(case, 90).small)
-    assert not neighbours(backward_plan(case, 86).large)
+def test_small_batches_and_other_cards_run_one_launch_at_a_time(case, dx):
+    assert not neighbours(backward_plan(case, 90, dx).small)
+    assert not neighbours(backward_plan(case, 86, dx).large)

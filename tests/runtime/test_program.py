@@ -77,6 +77,9 @@ def test_last_chunk_only(recorder, n, expected):
         (Blocks(fixed=2, per_group=3, group_rows=32), 65, [11]),
         (Blocks(per_group=3, group_rows=32, most=7), 65, [7]),
         (Blocks(per_group=1), 0, []),
+        (Blocks(per_group=3, group_rows=16, doubles_from=2), 0, [6]),
+        (Blocks(per_group=3, group_rows=16, doubles_from=2), 64, [12]),
+        (Blocks(per_group=3, group_rows=16, doubles_from=2), 65, [24]),
     ],
 )
 def test_block_counts(recorder, blocks, n, expected):

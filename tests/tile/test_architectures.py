@@ -10,7 +10,8 @@ from tests.tile.snippets import make_kernel
 EVERYWHERE = """
   char* row = shared_memory() + 16 * t;
   u32 m[4] = {shared_address(row), ngpnet::ballot(t), count_ones(block_index()), field_index()};
-  m[0] += warp_max(m[1]) + warp_or(m[2]) + leading_zeros(t) + u32(round_to_long(x[3]));
+  m[0] += warp_max(m[1]) + warp_or(m[2]) + warp_sum(m[3]);
+  m[1] += leading_zeros(t) + u32(round_to_long(x[3]));
   atomic_or(bits, m[0]), x[4] = long_to_float(i64(m[0]) << t);
   float s[64] = {shuffle(x[0], t), shuffle_xor(x[1], 1), shuffle_up(x[2], block_count())};
   require_launch(128, 0);

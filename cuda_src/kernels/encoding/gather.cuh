@@ -1,5 +1,6 @@
 // Gathers one grid's features, level by level, so that the tables in use stay in a cache.
-// Both kernels fill whole warps of rows, and give zeros for inactive levels.
+// Both kernels take the levels from `Config::first_level` to before `Config::end_level`. They fill whole warps of rows,
+// and give zeros for inactive levels.
 #pragma once
 
 #include "kernels/encoding/tables.cuh"
@@ -25,8 +26,9 @@ template <class Config> struct Gather : GatherArguments<Config> {
   static constexpr int D = Grid::n_inputs, F = Grid::n_features, lanes = Config::lanes, N = Config::lane_features;
 
   NGPNET_FN void run() const {
-    const int blocks_per_group = block_count() / divide_up(Grid::n_levels, Config::levels_per_block);
-    const int first_level = block_index() / blocks_per_group * Config::levels_per_block;
+    constexpr int n_groups = divide_up(Config::end_level - Config::first_level, Config::levels_per_block);
+    const int blocks_per_group = block_count() / n_groups;
+    const int first_level = Config::first_level + block_index() / blocks_per_group * Config::levels_per_block;
     const int row = (block_index() % blocks_per_group * Config::threads + thread_index()) / lanes;
     const int n = this->batch.size(), first = N < F ? lane_index() % lanes * N : 0;
     if (row >= round_up(n, warp_rows)) return;
@@ -35,7 +37,7 @@ template <class Config> struct Gather : GatherArguments<Config> {
     const bool aligned = this->tables.template is_aligned<Grid>();
 
     NGPNET_ROLLED
-    for (int l = first_level; l < least(first_level + Config::levels_per_block, Grid::n_levels); ++l) {
+    for (int l = first_level; l < least(first_level + Config::levels_per_block, Config::end_level); ++l) {
       Features<D, N, S> features = {};
       if (l < this->active_levels && aligned) {
         specialise(Grid::level(l), [&](const Level& level) { features = gather<true>(point, level, first); });
@@ -70,10 +72,12 @@ template <class Config> struct Gather : GatherArguments<Config> {
 template <class Config> struct GatherStaged : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using T = typename Config::Encoding::Type;
+  using Level = typename Grid::Level;
   using P = typename Config::Encoding::Param;
-  static constexpr int pieces = Config::pieces, owners = Grid::n_levels * pieces, threads = Config::threads;
+  static constexpr int pieces = Config::pieces, owners = Config::end_level * pieces, threads = Config::threads;
   static constexpr int D = Grid::n_inputs, F = Grid::n_features / pieces;
   static constexpr int together = 4;  // rows that a thread has in flight
+  static_assert(Config::first_level == 0);
 
   NGPNET_FN void run() const {
     const int owner = block_index() % owners, l = owner / pieces, column = Grid::feature_column + owner * F;
@@ -85,10 +89,10 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
       return;
     }
     T* table = reinterpret_cast<T*>(shared_memory());
-    stage(table, this->tables.params + Grid::level(l).offset, Grid::level(l).size * F, owner % pieces);
+    stage(table, this->tables.params, Grid::level(l), owner % pieces);
     sync_block();
 
-    specialise(Grid::level(l), [&](const typename Grid::Level& level) {
+    specialise(Grid::level(l), [&](const Level& level) {
       for (int row = first; row < end; row += together * step) {
         float point[together][D];
         NGPNET_UNROLL
@@ -98,7 +102,7 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
         for (int k = 0; k < together; ++k) {
           const Cell<D, float> cell = locate<Grid>(point[k], level);
           const auto read = [&](int corner, float (&entry)[F]) {
-            load_run<true>(table + corner_entry(level, Grid::hash, cell.origin, corner) * F, entry);
+            load_run<true>(table + swizzled(corner_entry(level, Grid::hash, cell.origin, corner) * F, level), entry);
           };
           const auto features = interpolate<F, Grid::interpolation == Interpolation::Nearest ? D : 0>(cell, read);
           if (row + k * step < end) this->gathered.features.store_row(row + k * step, column, features.value);
@@ -108,9 +112,18 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
   }
 
  private:
-  // Fills to[0, count). Runs hold whole entries, so that a piece takes the same places in each.
-  static NGPNET_FN void stage(T* to, const P* from, int count, int piece) {
-    constexpr int read = greatest<int>(16 / sizeof(P), pieces * F), kept = read / pieces;
+  // The table is copied in runs. They hold whole entries, so that a piece takes the same places in each.
+  static constexpr int read = greatest<int>(16 / sizeof(P), pieces * F), kept = read / pieces;
+
+  // A dense level's strides can put a whole face of the cube into one bank, so each row of banks is shuffled by runs.
+  static NGPNET_FN u32 swizzled(u32 i, const Level& level) {
+    constexpr u32 row = 128 / sizeof(T), run = greatest<u32>(kept, 16 / sizeof(T));
+    return D < 3 || level.hashed ? i : i ^ (i / (row / run) & (row - run));
+  }
+
+  static NGPNET_FN void stage(T* to, const P* params, const Level& level, int piece) {
+    const P* const from = params + level.offset;
+    const int count = level.size * F;
     constexpr int together = 128 / (read * sizeof(P));
     const int in_runs = is_aligned_for<Vector<P, read>>(from) ? count / kept * kept : 0;
     for (int first = thread_index() * kept; first < in_runs; first += together * threads * kept) {
@@ -122,10 +135,12 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
       for (int k = 0; k < together; ++k) {
         float own[kept];
         for (int i = 0; i < kept; ++i) own[i] = piece == 0 ? run[k][source(i, 0)] : run[k][source(i, pieces - 1)];
-        if (first + k * threads * kept < in_runs) store_run(to + first + k * threads * kept, own);
+        const int at = first + k * threads * kept;
+        if (at < in_runs) store_run(to + swizzled(at, level), own);
       }
     }
-    for (int i = in_runs + thread_index(); i < count; i += threads) to[i] = narrow<T>(widen(from[source(i, piece)]));
+    for (int i = in_runs + thread_index(); i < count; i += threads)
+      to[swizzled(i, level)] = narrow<T>(widen(from[source(i, piece)]));
   }
 
   static NGPNET_FN constexpr int source(int i, int piece) { return (i / F * pieces + piece) * F + i % F; }

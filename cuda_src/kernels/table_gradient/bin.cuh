@@ -100,11 +100,19 @@ template <class Config> struct Bin : Scatter<Config> {
       for (int k = 0; k < per_row; k += sides)
         usual[i][k / sides] = rank(k, flipped(k)), all_are_pairs &= flipped(k) != 0;
       if (sides == 1 || all_are_pairs) continue;
-      NGPNET_UNROLL
+      NGPNET_ROLLED
       for (int k = 0; k < per_row; k += 2) {
         if (flipped(k) == 0) unpaired[n_unpaired++] = rank(k + 1, 0);
       }
     }
+    // The first of them come back while the block counts.
+    Ranked waiting[pairs];
+    const auto recall = [&](int first) {
+      if (first >= n_unpaired) return;
+      NGPNET_UNROLL
+      for (int k = 0; k < pairs; ++k) waiting[k] = unpaired[least(first + k, n_unpaired - 1)];
+    };
+    recall(0);
     sync_block();
     const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
     sync_block();
@@ -121,10 +129,7 @@ template <class Config> struct Bin : Scatter<Config> {
       for (int k = 0; k < pairs; ++k) put(usual[i][k]);
     }
     NGPNET_ROLLED
-    for (int first = 0; first < n_unpaired; first += pairs) {
-      Ranked waiting[pairs];
-      NGPNET_UNROLL
-      for (int k = 0; k < pairs; ++k) waiting[k] = unpaired[least(first + k, n_unpaired - 1)];
+    for (int first = 0; first < n_unpaired; recall(first += pairs)) {
       NGPNET_UNROLL
       for (int k = 0; k < pairs; ++k) put(waiting[k]);
     }

@@ -114,7 +114,7 @@ template <class Config> struct Record {
     for (int k = 0; k < sides; ++k) {
       if (k == 1 && flipped == 0) break;
       const bool second = sides == 2 && flipped != 0 && lane_index() % 2 != k;
-      float values[F];
+      Vector<float, F> values;
       NGPNET_UNROLL
       for (int f = 0; f < F; ++f) {
         if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * all[f];
@@ -157,10 +157,10 @@ template <class Config> struct BinnedTiles {
   static constexpr int n_starts = round_up((1 << Config::most_slice_bits) + 1, 4);
   static constexpr u8 not_finite = 255;
 
-  Record<Config>* records;    // [tile][room], sorted by slice
-  u16* starts;                // [tile][n_starts]: where each slice's records start, and where the last one's end
-  u8* exponents;              // [tile]: plus 127, as in a float
-  int first_level, n_levels;  // the launch takes Config::level(i) for so many i
+  Record<Config>* records;  // [tile][room], sorted by slice
+  u16* starts;              // [tile][n_starts]: where each slice's records start, and where the last one's end
+  u8* exponents;            // [tile]: plus 127, as in a float
+  int first_level;          // the launch takes Config::level(i) from this i on
 };
 
 }  // namespace ngpnet

@@ -9,30 +9,32 @@ namespace ngpnet {
 template <class Config> struct SliceRecords {
   using Tiles = BinnedTiles<Config>;
   using Item = Record<Config>;
-  static constexpr int threads = Config::threads, tiles_per_thread = divide_up(Config::most_tiles, threads);
+  static constexpr int threads = Config::threads;
 
   // The slice's record i, in a span with end > i, is records[origin + i].
   struct alignas(8) Span {
     u32 end : 24, exponent : 8;
     u32 origin;
   };
-  // The spans that are not empty, and then a warp's worth that never end.
-  using Spans = Span[Config::most_tiles + 32];
+  struct Shared {
+    Span spans[Config::most_tiles + 32];  // those that are not empty, and then a warp's worth that never end
+    u32 exponents[32];                    // the greatest of each warp's spans
+  };
 
   const Item* records;
   Span* spans;
   u32 count = 0, n_spans = 0;
-  u32 greatest_exponent = 0;  // of the spans' tiles
 
   // A barrier must follow. `exchange` is as for `block_prefix`.
-  NGPNET_FN SliceRecords(const Tiles& tiles, int first_tile, int n_tiles, u32 slice, Spans& shared, void* exchange)
-      : records(tiles.records), spans(shared) {
+  NGPNET_FN SliceRecords(const Tiles& tiles, int first_tile, int n_tiles, u32 slice, Shared& shared, void* exchange)
+      : records(tiles.records), spans(shared.spans) {
+    u32 greatest_exponent = 0;
     NGPNET_ROLLED
     for (int first = 0; first < n_tiles; first += threads) {
       const int tile = first_tile + first + thread_index();
       u32 start = 0, length = 0, exponent = 0;
       if (first + thread_index() < n_tiles) {
-        const u16* const starts = tiles.starts + tile * Tiles::n_starts + slice;
+        const u16* const starts = tiles.starts + (tile * Tiles::n_starts + slice);
         start = tile * Tiles::room + starts[0], length = starts[1] - starts[0], exponent = tiles.exponents[tile];
       }
       NGPNET_UNROLL
@@ -43,18 +45,24 @@ template <class Config> struct SliceRecords {
       const Prefix prefix = block_prefix<threads>(length | u32(length > 0) << length_bits, exchange);
       const u32 before = count + prefix.before % (1u << length_bits);
       if (length > 0) spans[n_spans + (prefix.before >> length_bits)] = {before + length, exponent, start - before};
-      count += prefix.total % (1u << length_bits), n_spans += prefix.total >> length_bits;
       greatest_exponent = greatest(greatest_exponent, length > 0 ? exponent : 0);
+      count += prefix.total % (1u << length_bits), n_spans += prefix.total >> length_bits;
     }
     if (thread_index() < 32) spans[n_spans + thread_index()] = {0xffffff, 0, 0};
-    if constexpr (!Config::floating) greatest_exponent = block_max<threads>(greatest_exponent, exchange);
+    greatest_exponent = warp_max(greatest_exponent);
+    if (lane_index() == 0) shared.exponents[thread_index() / 32] = greatest_exponent;
+  }
+
+  // Of the spans' tiles.
+  static NGPNET_FN u32 greatest_exponent(const Shared& shared) {
+    return warp_max(lane_index() < threads / 32 ? shared.exponents[lane_index()] : 0);
   }
 
   // The block's threads share the calls of visit(record, its tile's exponent). Each warp takes consecutive records.
   template <class Visit> NGPNET_FN void for_each(const Visit& visit) const {
     constexpr int together = Config::records_in_flight;
-    const u32 per_warp = 32 * divide_up<u32>(count, threads);
-    const u32 begin = thread_index() / 32 * per_warp, end = least(begin + per_warp, count);
+    const auto begin_of = [&](u32 warp) { return 32 * (divide_up(count, 32u) * warp / (threads / 32)); };
+    const u32 begin = begin_of(thread_index() / 32), end = least(begin_of(thread_index() / 32 + 1), count);
     u32 span = span_of(begin);
     const u32 first_record = spans[0].origin;  // stands in past the end, so that no load waits for a branch
     NGPNET_ROLLED

@@ -18,9 +18,8 @@ template <class Config> struct SumBinned {
   using Item = Record<Config>;
   static constexpr int F = Grid::n_features, threads = Config::threads;
   static constexpr u32 group_size = greatest(F, 4), group_slots = group_size / F, quads = group_size / 4;
-  // Each feature has its own run of sums. The gap spreads a wide entry over the banks.
-  static constexpr u32 capacity = Config::capacity, pitch = capacity * group_slots + 4;
-  using Sums = Choose<Config::floating, FloatingSums<threads, F * pitch>, WideSums<threads, F * pitch>>;
+  static constexpr u32 capacity = Config::capacity, n_sums = capacity * group_size;
+  using Sums = Choose<Config::floating, FloatingSums<threads, n_sums>, WideSums<threads, n_sums>>;
 
   Batch batch;
   int active_levels;
@@ -29,7 +28,7 @@ template <class Config> struct SumBinned {
 
   struct Shared {
     Sums sums;
-    typename Records::Spans spans;
+    typename Records::Shared records;
     RankedSet<threads, Config::most_groups> touched;
     Choose<(Config::most_groups > 1 << 16), u32, u16> by_rank[capacity];
     u32 exchange[32];
@@ -38,18 +37,16 @@ template <class Config> struct SumBinned {
 
   NGPNET_FN void run() const {
     const Slicing<Config> slices(batch.rows);
-    const int index = block_index() >> slices.bits, n_tiles = divide_up(batch.rows, Config::tile_rows);
-    if (index >= in.n_levels) return;
-    const int l = Config::level(in.first_level + index);
+    const int index = block_index() >> slices.bits, l = Config::level(in.first_level + index);
+    const int n_tiles = divide_up<u32>(batch.rows, Config::tile_rows);
     const u32 slice = block_index() & (slices.count() - 1);
-    const Worker worker = {
-        *this,
-        Grid::level(l),
-        slices,
-        slice,
-        slices.n_slots(Grid::level(l).size) * F / group_size,
-        {in, index * n_tiles, l < active_levels ? n_tiles : 0, slice, shared().spans, shared().exchange}};
-    worker.run();
+    const Records records(in, index * n_tiles, l < active_levels ? n_tiles : 0, slice, shared().records,
+                          shared().exchange);
+    if (records.count == 0 && !sink.open().wants_zeros()) return;
+    const auto& level = Grid::level(l);
+    Worker worker = {*this, level, slices, slice, slices.n_slots(level.size) * F / group_size, records};
+    if (Config::most_groups > capacity && worker.n_groups > capacity) worker.sum_touched_groups();
+    else worker.sum_all_groups();
   }
 
  private:
@@ -60,22 +57,17 @@ template <class Config> struct SumBinned {
     const typename Grid::Level& level;
     Slicing<Config> slices;
     u32 slice, n_groups;
-    Records records;
+    const Records& records;
+    u32 greatest_exponent;  // known from `add_records` on
 
-    NGPNET_FN void run() const {
-      if (records.count == 0 && !kernel.sink.open().wants_zeros()) return;
-      if (Config::most_groups > capacity && n_groups > capacity) sum_touched_groups();
-      else sum_all_groups();
-    }
-
-    NGPNET_FN void sum_all_groups() const {
-      shared().sums.clear(F * pitch);
+    NGPNET_FN void sum_all_groups() {
+      shared().sums.clear(n_groups * group_size);
       sync_block();
       add_records([](u32 slot) { return slot; }, [](u32) { return true; });
       deliver(n_groups, [&](u32 group, u32 quad, const auto& put) { put(group, totals(group, quad)); });
     }
 
-    NGPNET_FN void sum_touched_groups() const {
+    NGPNET_FN void sum_touched_groups() {
       const auto& touched = shared().touched;
       const bool wants_zeros = kernel.sink.open().wants_zeros();
       const u32 n_touched = rank_touched_groups();
@@ -83,24 +75,28 @@ template <class Config> struct SumBinned {
       NGPNET_ROLLED
       do {
         const u32 n_held = least(n_touched - first, capacity);
+        // Zeros go out among the first sums, or most sectors of memory would be written twice.
+        const bool with_zeros = wants_zeros && first == 0;
+        if (first > 0) sync_block();
+        shared().sums.clear(n_held * group_size);
         sync_block();
-        shared().sums.clear(F * pitch);
-        if (!wants_zeros) {
+        if (!with_zeros) {
           touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
             if (rank - first < capacity) shared().by_rank[rank - first] = group;
           });
         }
-        sync_block();
         add_records(
             [&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
             [](u32 place) { return place < capacity * group_slots; });
-        // Zeros go out among the sums, or most sectors of memory would be written twice.
-        deliver(wants_zeros ? n_groups : n_held, [&](u32 i, u32 quad, const auto& put) {
-          const bool has_sums = !wants_zeros || touched.contains(i);
-          const u32 place = wants_zeros ? touched.rank(i) - first : i;
-          if (has_sums ? place >= n_held : first > 0) return;
-          put(wants_zeros ? i : shared().by_rank[i], has_sums ? totals(place, quad) : Quad{});
-        });
+        if (with_zeros) {
+          deliver(n_groups, [&](u32 group, u32 quad, const auto& put) {
+            const bool has_sums = touched.contains(group);
+            const u32 rank = touched.rank(group);
+            if (!has_sums || rank < capacity) put(group, has_sums ? totals(rank, quad) : Quad{});
+          });
+        } else {
+          deliver(n_held, [&](u32 i, u32 quad, const auto& put) { put(shared().by_rank[i], totals(i, quad)); });
+        }
       } while ((first += capacity) < n_touched);
     }
 
@@ -133,16 +129,15 @@ template <class Config> struct SumBinned {
     }
 
     template <class PlaceOf, class IsHeld>
-    NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) const {
-      const int offset = shift() - records.greatest_exponent;
+    NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) {
+      if constexpr (!Config::floating) greatest_exponent = Records::greatest_exponent(shared().records);
+      const int offset = shift() - greatest_exponent;
       shared().sums.accumulate([&](const auto& add) {
         records.for_each([&](const Item& item, u32 exponent) {
           const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
-          item.for_each_corner(factor, [&](u32 slot, const float (&values)[F]) {
+          item.for_each_corner(factor, [&](u32 slot, const Vector<float, F>& values) {
             const u32 place = place_of(slot);
-            if (!is_held(place)) return;
-            NGPNET_UNROLL
-            for (int f = 0; f < F; ++f) add((f ^ Item::lane_features()) * pitch + place, values[f]);
+            if (is_held(place)) add(place * F + Item::lane_features(), values);
           });
         });
         if (n_groups <= capacity && records.count >= n_groups) prefetch_slice();
@@ -151,13 +146,9 @@ template <class Config> struct SumBinned {
 
     // Of one quad of the group whose sums are at `place`. A tile's `not_finite` makes every total NaN or infinite.
     NGPNET_FN Quad totals(u32 place, u32 quad) const {
-      const float unit = power_of_two(-shift()), scale = float_from_bits(records.greatest_exponent << 23);
-      Quad gradient;
-      NGPNET_UNROLL
-      for (int k = 0; k < 4; ++k) {
-        gradient[k] = shared().sums.total((4 * quad + k % F) * pitch + place * group_slots + k / F);
-        if constexpr (!Config::floating) gradient[k] = gradient[k] * unit * scale;
-      }
+      const float unit = power_of_two(-shift()), scale = float_from_bits(greatest_exponent << 23);
+      Quad gradient = shared().sums.four_totals(place * group_size + 4 * quad);
+      for (int k = 0; k < (Config::floating ? 0 : 4); ++k) gradient[k] = gradient[k] * unit * scale;
       return gradient;
     }
 

@@ -211,7 +211,7 @@ template <class Config> struct SumDirect : Scatter<Config> {
         u32 slot = corners.entry(level, Grid::hash, k);
         // What belongs to other pieces goes to a spare slot of the lane's, which is cheaper than a branch.
         if constexpr (!Config::levels_are_whole) slot = least(slot - piece.first_entry, piece.n_entries + lane_index());
-        add(swizzled(slot, level), highest_order(corners.weighted(value, k)));
+        add(swizzled(slot, level), Vector<float, 1>{highest_order(corners.weighted(value, k))});
       }
       return Base::position_fault(cell);
     }

@@ -55,6 +55,11 @@ NGPNET_FN u32 warp_max(u32 value, NGPNET_CALLER) {
   return value;
 }
 
+NGPNET_FN u32 warp_sum(u32 value, NGPNET_CALLER) {
+  for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask, file, line);
+  return value;
+}
+
 NGPNET_FN u32 warp_or(u32 value, NGPNET_CALLER) {
   for (int mask = 1; mask < 32; mask *= 2) value |= shuffle_xor(value, mask, file, line);
   return value;
