@@ -42,6 +42,17 @@ template <int Threads> NGPNET_FN u32 block_max(u32 x, void* exchange) {
   return reduce_block<Threads>(x, static_cast<u32*>(exchange), [](u32 v) { return warp_max(v); });
 }
 
+// `block_max` for a kernel that has a barrier anyway, which must part all threads' `offer` from `get`.
+template <int Threads> struct SharedMax {
+  u32 by_warp[32];
+
+  NGPNET_FN void offer(u32 x) {
+    x = warp_max(x);
+    if (lane_index() == 0) by_warp[thread_index() / 32] = x;
+  }
+  NGPNET_FN u32 get() const { return warp_max(lane_index() < Threads / 32 ? by_warp[lane_index()] : 0); }
+};
+
 struct Prefix {
   u32 before, total;  // over the lower threads, and over all
 };

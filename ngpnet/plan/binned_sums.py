@@ -70,7 +70,7 @@ class Binning:
     @property
     def tile_rows(self) -> int:
         usual = TILE_RECORDS if self.record_bytes == 8 else WIDE_TILE_RECORDS
-        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_starts - EXCHANGE_BYTES
+        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_starts - 2 * EXCHANGE_BYTES
         fitting = floor_power_of_two(room // (self.corners * self.record_bytes))
         return min(usual * self.sides // self.corners, fitting, 1024)
 
@@ -190,7 +190,7 @@ def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
     has_one_row = per_row > 4 or binning.scatter.builder.job.is_curved
     rows_per_thread = 1 if has_one_row else ROWS_PER_THREAD.get(binning.record_bytes, 1)
     threads = binning.tile_rows * divide_up(per_row, 4) // rows_per_thread
-    shared_bytes = binning.tile_bytes + 4 * binning.n_starts + EXCHANGE_BYTES
+    shared_bytes = binning.tile_bytes + 4 * binning.n_starts + 2 * EXCHANGE_BYTES
     config = binning.config(
         {}, threads=threads, rows_per_thread=rows_per_thread, shared_bytes=shared_bytes
     )

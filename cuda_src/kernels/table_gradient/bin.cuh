@@ -1,4 +1,5 @@
 // Makes one tile's records for one level, and sorts them by slice in shared memory (see records.cuh).
+// It visits the corners twice: to count each slice's records, and then to make each record in its place.
 #pragma once
 
 #include "kernels/table_gradient/records.cuh"
@@ -23,7 +24,8 @@ template <class Config> struct Bin : Scatter<Config> {
 
   struct Shared {
     alignas(16) Item sorted[Tiles::room];
-    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's first place
+    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's next place
+    SharedMax<threads> largest;
     u32 exchange[32];
   };
   static_assert(sizeof(Shared) <= Config::shared_bytes);
@@ -39,10 +41,37 @@ template <class Config> struct Bin : Scatter<Config> {
   }
 
  private:
-  // A record that waits for the tile's counts.
-  struct Ranked {
-    u32 words[Item::n_words];
-    u32 slice_and_rank;  // 16 bits each; the rank is among the slice's records
+  // A thread's corners of one row.
+  struct Row {
+    const Level& level;
+    Corners<D, S> corners;
+
+    NGPNET_FN Row(const Cell<D, S>& cell, const Level& level)
+        : level(level), corners(cell, first_corner() | (Item::splits && primal(cell.weight[0]) > .5f)) {}
+
+    static NGPNET_FN int first_corner() {
+      return thread_index() / row_threads * per_row + lane_index() * sides % per_row;
+    }
+
+    NGPNET_FN u32 entry(int k) const { return corners.entry(level, Grid::hash, k); }
+
+    // As a record takes it, for corners k and k + 1. The hash flips the same bits in all of a cell's pairs.
+    NGPNET_FN u32 flipped(int k) const {
+      const u32 bits = level.hashed ? entry(0) ^ entry(1) : entry(k) ^ entry(k + 1);
+      return sides == 2 && Slices::can_pair(bits) ? bits : 0;
+    }
+
+    // The second corners that need a record of their own, which are rare.
+    template <class Visit> NGPNET_FN void for_each_unpaired(const Visit& visit) const {
+      bool all_are_pairs = true;
+      NGPNET_UNROLL
+      for (int k = 0; k < per_row; k += 2) all_are_pairs &= sides == 1 || flipped(k) != 0;
+      if (all_are_pairs) return;
+      NGPNET_ROLLED
+      for (int k = 0; k < per_row; k += 2) {
+        if (flipped(k) == 0) visit(k + 1);
+      }
+    }
   };
 
   NGPNET_FN void sort_tile(int tile, int first_row, int l, const Level& level) const {
@@ -55,83 +84,48 @@ template <class Config> struct Bin : Scatter<Config> {
       for (int f = 0; f < F; ++f) this->load_gradients(first_row, l, f, gradients[f]);
     }
     clear_words<threads>(shared.counts, slices.count() + 1);
+    sync_block();
 
     u32 magnitudes[R] = {}, largest = 0;
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       for (int f = 0; f < F; ++f)
         magnitudes[i] = greatest(magnitudes[i], bits_of(Base::magnitude(gradients[f][i], points[i], level)));
+      if (magnitudes[i] == 0) continue;
       const float fault = Base::position_fault(locate<Grid>(points[i], level));
-      if (magnitudes[i] != 0) largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
+      largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
+      const Row row(this->cell(first_row + i, points[i], level), level);
+      const auto count = [&](int k) { atomic_add(shared.counts + slices.slice_of(row.entry(k)), 1u); };
+      NGPNET_UNROLL
+      for (int k = 0; k < per_row; k += sides) count(k);
+      row.for_each_unpaired(count);
     }
-    const float bound = float_from_bits(block_max<threads>(largest, shared.exchange));
+    shared.largest.offer(largest);
+    sync_block();
+    const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
+    const float bound = float_from_bits(shared.largest.get());
     const int exponent = greatest(exponent_above(bound) - Item::value_bits, Item::least_exponent);
     if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
+    if (n_records == 0) return;
+    sync_block();
 
-    // Second corners that need a record of their own are rare, and wait in local memory.
-    Ranked usual[R][pairs], unpaired[R * pairs];
-    int n_unpaired = 0;
-    const int swapped = thread_index() / row_threads * per_row + lane_index() * sides % per_row;
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       if (magnitudes[i] == 0) continue;
-      const Cell<D, S> cell = this->cell(first_row + i, points[i], level);
-      const Corners<D, S> corners(cell, swapped | (Item::splits && primal(cell.weight[0]) > .5f));
+      const Row row(this->cell(first_row + i, points[i], level), level);
       const typename Item::Scale scale(float_from_bits(magnitudes[i]), exponent);
       S scaled[F];
       for (int f = 0; f < F; ++f) scaled[f] = gradients[f][i] * scale.factor;
-
-      const auto entry = [&](int k) { return corners.entry(level, Grid::hash, k); };
-      // The hash flips the same bits in all of a cell's pairs.
-      const auto flipped = [&](int k) {
-        const u32 bits = level.hashed ? entry(0) ^ entry(1) : entry(k) ^ entry(k + 1);
-        return sides == 2 && Slices::can_pair(bits) ? bits : 0;
+      const auto take_place = [&](int k) { return atomic_add(shared.counts + slices.slice_of(row.entry(k)), 1u); };
+      const auto put = [&](u32 place, int k, u32 flipped) {
+        shared.sorted[place] = {slices.slot_of(row.entry(k)), flipped, scale.is_faint, row.corners, k, scaled};
       };
-      const auto rank = [&](int k, u32 flipped) {
-        const u32 slice = slices.slice_of(entry(k));
-        const Item record(slices.slot_of(entry(k)), flipped, scale.is_faint, corners, k, scaled);
-        Ranked ranked;
-        for (int w = 0; w < Item::n_words; ++w) ranked.words[w] = record.words[w];
-        ranked.slice_and_rank = slice << 16 | atomic_add(shared.counts + slice, 1u);
-        return ranked;
-      };
-      bool all_are_pairs = true;
+      u32 places[pairs];
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides)
-        usual[i][k / sides] = rank(k, flipped(k)), all_are_pairs &= flipped(k) != 0;
-      if (sides == 1 || all_are_pairs) continue;
-      NGPNET_ROLLED
-      for (int k = 0; k < per_row; k += 2) {
-        if (flipped(k) == 0) unpaired[n_unpaired++] = rank(k + 1, 0);
-      }
-    }
-    // The first of them come back while the block counts.
-    Ranked waiting[pairs];
-    const auto recall = [&](int first) {
-      if (first >= n_unpaired) return;
+      for (int k = 0; k < per_row; k += sides) places[k / sides] = take_place(k);
       NGPNET_UNROLL
-      for (int k = 0; k < pairs; ++k) waiting[k] = unpaired[least(first + k, n_unpaired - 1)];
-    };
-    recall(0);
-    sync_block();
-    const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
-    sync_block();
-
-    const auto put = [&](const Ranked& ranked) {
-      Item record;
-      for (int w = 0; w < Item::n_words; ++w) record.words[w] = ranked.words[w];
-      shared.sorted[shared.counts[ranked.slice_and_rank >> 16] + (ranked.slice_and_rank & 0xffff)] = record;
-    };
-    NGPNET_UNROLL
-    for (int i = 0; i < R; ++i) {
-      if (magnitudes[i] == 0) continue;
-      NGPNET_UNROLL
-      for (int k = 0; k < pairs; ++k) put(usual[i][k]);
-    }
-    NGPNET_ROLLED
-    for (int first = 0; first < n_unpaired; recall(first += pairs)) {
-      NGPNET_UNROLL
-      for (int k = 0; k < pairs; ++k) put(waiting[k]);
+      for (int k = 0; k < per_row; k += sides) put(places[k / sides], k, row.flipped(k));
+      row.for_each_unpaired([&](int k) { put(take_place(k), k, 0); });
     }
     sync_block();
 

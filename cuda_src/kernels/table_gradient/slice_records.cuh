@@ -18,7 +18,7 @@ template <class Config> struct SliceRecords {
   };
   struct Shared {
     Span spans[Config::most_tiles + 32];  // those that are not empty, and then a warp's worth that never end
-    u32 exponents[32];                    // the greatest of each warp's spans
+    SharedMax<threads> exponent;          // of the spans' tiles
   };
 
   const Item* records;
@@ -49,13 +49,7 @@ template <class Config> struct SliceRecords {
       count += prefix.total % (1u << length_bits), n_spans += prefix.total >> length_bits;
     }
     if (thread_index() < 32) spans[n_spans + thread_index()] = {0xffffff, 0, 0};
-    greatest_exponent = warp_max(greatest_exponent);
-    if (lane_index() == 0) shared.exponents[thread_index() / 32] = greatest_exponent;
-  }
-
-  // Of the spans' tiles.
-  static NGPNET_FN u32 greatest_exponent(const Shared& shared) {
-    return warp_max(lane_index() < threads / 32 ? shared.exponents[lane_index()] : 0);
+    shared.exponent.offer(greatest_exponent);
   }
 
   // The block's threads share the calls of visit(record, its tile's exponent). Each warp takes consecutive records.

@@ -130,7 +130,7 @@ template <class Config> struct SumBinned {
 
     template <class PlaceOf, class IsHeld>
     NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) {
-      if constexpr (!Config::floating) greatest_exponent = Records::greatest_exponent(shared().records);
+      if constexpr (!Config::floating) greatest_exponent = shared().records.exponent.get();
       const int offset = shift() - greatest_exponent;
       shared().sums.accumulate([&](const auto& add) {
         records.for_each([&](const Item& item, u32 exponent) {
