@@ -2,7 +2,7 @@
 // those natively, and their order does not matter, so the results are the same bits every time.
 //
 // A barrier must lie between `clear` and `accumulate(visit)`. That calls visit(add) for the block to make
-// its add(slot, values) calls, perhaps more than once, and ends with a barrier. `values` is a Vector, whose
+// its add(slot, values) calls, once for each of `sweeps`, and ends with a barrier. `values` is a Vector, whose
 // number i goes to slot ^ i. Values and totals count units.
 #pragma once
 
@@ -23,9 +23,29 @@ template <class AddOne> NGPNET_FN auto one_by_one(AddOne add_one) {
   };
 }
 
+// Makes add(slot, values) for sums of two words. It adds the low word of to_term(slot, value) to low[slot], and calls
+// carry(&low[slot], the term, what was there). The compiler keeps atomics in their order, so several are started
+// before the first is awaited.
+template <class ToTerm, class Carry> NGPNET_FN auto with_carries(u32* low, ToTerm to_term, Carry carry) {
+  return [=](u32 slot, const auto& values) {
+    constexpr u32 count = sizeof(values) / sizeof(float), together = least(count, 4u);
+    NGPNET_UNROLL
+    for (u32 first = 0; first < count; first += together) {
+      decltype(to_term(slot, 0.f)) terms[together];
+      u32 olds[together];
+      NGPNET_UNROLL
+      for (u32 k = 0; k < together; ++k) terms[k] = to_term(slot ^ (first + k), values[first + k]);
+      NGPNET_UNROLL
+      for (u32 k = 0; k < together; ++k) olds[k] = atomic_add(low + (slot ^ (first + k)), u32(terms[k]));
+      NGPNET_UNROLL
+      for (u32 k = 0; k < together; ++k) carry(low + (slot ^ (first + k)), terms[k], olds[k]);
+    }
+  };
+}
+
 // One word a slot, for values below 2^22 and totals below 2^31.
 template <int Threads, int Capacity> struct NarrowSums {
-  static constexpr int value_bits = 22, total_bits = 31;
+  static constexpr int value_bits = 22, total_bits = 31, sweeps = 1;
   alignas(16) u32 words[Capacity];
 
   NGPNET_FN void clear(int used) { clear_words<Threads>(words, used); }
@@ -49,27 +69,15 @@ template <int Threads, int Capacity> struct NarrowSums {
 // Two words a slot, for values below 2^54 and totals below 2^63. No card has a 64-bit addition in shared memory, so the
 // carry is passed by hand.
 template <int Threads, int Capacity> struct WideSums {
-  static constexpr int value_bits = 54, total_bits = 63;
+  static constexpr int value_bits = 54, total_bits = 63, sweeps = 1;
   alignas(16) u32 words[2 * Capacity];  // the low ones, and then the high ones
 
   NGPNET_FN void clear(int used) { clear_words<Threads>(words, used), clear_words<Threads>(words + Capacity, used); }
 
   template <class Visit> NGPNET_FN void accumulate(const Visit& visit) {
-    visit([&](u32 slot, const auto& values) {
-      // The compiler keeps atomics in their order, so several carries are asked for before the first is awaited.
-      constexpr u32 count = sizeof(values) / sizeof(float), together = least(count, 4u);
-      NGPNET_UNROLL
-      for (u32 first = 0; first < count; first += together) {
-        u64 terms[together];
-        NGPNET_UNROLL
-        for (u32 k = 0; k < together; ++k) {
-          terms[k] = round_to_long(values[first + k]);
-          terms[k] += atomic_add(word(slot, first + k), u32(terms[k]));
-        }
-        NGPNET_UNROLL
-        for (u32 k = 0; k < together; ++k) atomic_add(word(slot, first + k) + Capacity, u32(terms[k] >> 32));
-      }
-    });
+    visit(with_carries(
+        words, [](u32, float value) { return u64(round_to_long(value)); },
+        [](u32* low, u64 term, u32 old) { atomic_add(low + Capacity, u32((term + old) >> 32)); }));
     sync_block();
   }
 
@@ -82,17 +90,12 @@ template <int Threads, int Capacity> struct WideSums {
     for (int k = 0; k < 4; ++k) totals[k] = long_to_float(u64(high[k]) << 32 | low[k]);
     return totals;
   }
-
- private:
-  // words + (slot ^ i), in one instruction for each i.
-  NGPNET_FN u32* word(u32 slot, u32 i) {
-    return reinterpret_cast<u32*>(reinterpret_cast<char*>(words) + (4 * slot ^ 4 * i));
-  }
 };
 
 // A unit for each slot, for float32's range. A first sweep finds each slot's largest value, and a
 // second adds them with 27 bits below it. The rare overflows are counted in a word of their own.
 template <int Threads, int Capacity> struct FloatingSums {
+  static constexpr int sweeps = 2;
   alignas(16) u32 low[Capacity], carries[Capacity], largest[Capacity];
 
   NGPNET_FN void clear(int used) {
@@ -102,11 +105,12 @@ template <int Threads, int Capacity> struct FloatingSums {
   template <class Visit> NGPNET_FN void accumulate(const Visit& visit) {
     visit(one_by_one([&](u32 slot, float value) { atomic_max(largest + slot, magnitude_bits(value)); }));
     sync_block();
-    visit(one_by_one([&](u32 slot, float value) {
-      const u32 term = truncate_to_int(rintf(value * power_of_two(-exponent(slot))));
-      const u32 old = atomic_add(low + slot, term), sum = old + term;
-      if (int((old ^ sum) & (term ^ sum)) < 0) atomic_add(carries + slot, int(term) < 0 ? ~0u : 1u);
-    }));
+    visit(with_carries(
+        low, [&](u32 slot, float value) { return u32(truncate_to_int(rintf(value * power_of_two(-exponent(slot))))); },
+        [&](u32* at, u32 term, u32 old) {
+          const u32 sum = old + term;
+          if (int((old ^ sum) & (term ^ sum)) < 0) atomic_add(carries + (at - low), int(term) < 0 ? ~0u : 1u);
+        }));
     sync_block();
   }
 

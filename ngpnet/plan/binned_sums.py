@@ -11,13 +11,13 @@ from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 LONG_RUN_BITS, SHORT_RUN_BITS = 8, 7  # a run of entries stays together in a slice
 VAST_ENTRIES = 2**22
-SPLIT_SLOT_BITS = 15  # of a record that splits
+SPLIT_SLOT_BITS = 15  # of a record that splits float16 values
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 MOST_PAIRED_FLOATS = 16
-ROWS_PER_THREAD = {8: 4, 12: 2, 20: 2}  # by record size
+ROWS_PER_THREAD = {8: 4, 12: 2, 16: 2, 20: 2}  # by record size
 BIN_REGISTERS, SUM_REGISTERS = 80, 64  # a thread
 FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
 # Corners of wide entries share no group, so a batch of 2^k rows would fill 8192 sums by half or
@@ -60,12 +60,14 @@ class Binning:
     def splits(self) -> bool:
         is_first_order = self.scatter.builder.job.parts == 1
         has_room = self.entries <= 1 << (SPLIT_SLOT_BITS + MOST_SLICE_BITS)
-        return self.sides == 2 and is_first_order and has_room and not self.scatter.floating
+        return self.sides == 2 and is_first_order and (has_room or self.scatter.floating)
 
     @property
     def record_bytes(self) -> int:
         n_values = self.scatter.grid.n_features * (1 if self.splits else self.sides)
-        return 4 + (4 * n_values if self.scatter.floating else round_up(2 * n_values, 4))
+        if self.scatter.floating:
+            return 4 * (1 + n_values + self.splits)
+        return 4 + round_up(2 * n_values, 4)
 
     @property
     def tile_rows(self) -> int:
@@ -100,9 +102,13 @@ class Binning:
 
     @property
     def sum_threads(self) -> int:
-        """Many speed up a crowded slice. An optimizer's reads overlap better in small blocks."""
-        is_light = self.scatter.builder.job.sink.is_optimizer and self.most_sums == FEW_SUMS
-        return FEW_SUM_THREADS if is_light else MANY_SUM_THREADS
+        """Many speed up a crowded slice, and leave the records in L2 for a second sweep.
+
+        An optimizer's reads overlap better in small blocks.
+        """
+        is_light = self.most_sums == FEW_SUMS and not self.scatter.floating
+        has_optimizer = self.scatter.builder.job.sink.is_optimizer
+        return FEW_SUM_THREADS if is_light and has_optimizer else MANY_SUM_THREADS
 
     @property
     def capacity(self) -> int:
@@ -218,7 +224,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         capacity=capacity,
         most_groups=most_groups,
         most_tiles=MOST_TILES,
-        records_in_flight=4 if binning.record_bytes <= 12 else 2,
+        records_in_flight=4 if binning.record_bytes <= 16 else 2,
         shared_bytes=shared_bytes,
     )
     blocks = Blocks(

@@ -80,7 +80,7 @@ def _count_staged(builder: Builder, grid: Grid) -> int:
     """How many of the first levels to read from shared memory.
 
     The rate of L2's requests bounds the other levels, and not the multiprocessors. So where two
-    launches can share the card, a few of those take the small levels meanwhile, at no cost.
+    launches can share the card, a few of those take the small levels meanwhile.
     """
     if builder.is_small or grid.n_features > LANE_FEATURES:  # wide entries would queue for banks
         return 0
@@ -89,7 +89,8 @@ def _count_staged(builder: Builder, grid: Grid) -> int:
     if max(sizes) <= min(grid.n_features, MOST_STAGED_PIECES) * room:
         return len(sizes)
     count = next(i for i, size in enumerate(sizes) if size > room)
-    return count if builder.may_share_card and count >= LEAST_STAGED_LEVELS else 0
+    repays = count >= LEAST_STAGED_LEVELS and not builder.is_crowded
+    return count if builder.may_share_card and repays else 0
 
 
 def _staged(builder: Builder, grid: Grid, n_levels: int, gathered: Arguments) -> Launch:

@@ -100,3 +100,17 @@ def test_rays_over_24_octaves(subject):
 @over(LARGE_GRID)
 def test_fewer_rays_over_24_octaves(subject):
     check_rays_over_24_octaves(subject, 2**11)
+
+
+def on_the_last_face(rng, shape):
+    """At a resolution that is a power of two, no two corners share a record there."""
+    return np.where(np.arange(shape[1]) == 0, 1, rng.random(shape))
+
+
+@over(
+    Case("float16", 3, grid(2, 2, 18, 512, 2), card="sm_90"),
+    Case("float32", 3, grid(2, 1, 18, 512, 2), card="sm_75", precision="float32"),
+    Case("float32_wide", 3, grid(2, 8, 16, 512, 2), card="sm_90", precision="float32"),
+)
+def test_corners_with_records_of_their_own(subject, size):
+    subject.check_first_order(size, draw=on_the_last_face)

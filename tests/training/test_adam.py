@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 
 import ngpnet
+from ngpnet._runtime.device import get_device
 from ngpnet.config import ConfigWarning
 from ngpnet.optimizers import parse_optimizer
+from ngpnet.plan import plan_pass
+from ngpnet.plan.request import Pass
+from tests.emulator import emulated_card
+from tests.field.cases import grid, mlp
 from tests.reference.optimizers import reference_optimizer
 from tests.training.setups import (
     ADAM,
@@ -124,3 +129,28 @@ def test_a_bad_value_is_named(key, value):
 def test_a_misspelt_key_gets_a_warning():
     with pytest.warns(ConfigWarning, match='did you mean "learning_rate"'):
         parse_optimizer({"learningrate": 1})
+
+
+@pytest.mark.backends("emulator", "cuda")
+@pytest.mark.parametrize("skips_zeros", [True, False])
+def test_a_slice_that_is_summed_in_several_rounds_moves_each_entry_once(
+    backend, device, skips_zeros
+):
+    """Where x is 1, rows touch a third more groups of entries than slices are sized for."""
+    device = emulated_card(chunk_rows=2**20) if backend == "emulator" else device
+    encoding = grid(1, 2, 21 if backend == "emulator" else 24, 2**12)
+    optimizer = ADAM | {"skip_zero_grad_non_matrix_params": skips_zeros, "non_matrix_l2_reg": 0.1}
+    whole, halves = (
+        ngpnet.Trainer(ngpnet.Model(3, 2, encoding, mlp(16, 1), device=device), optimizer=optimizer)
+        for _ in range(2)
+    )
+    plan = plan_pass(
+        whole.model.field.spec, get_device(device).limits, Pass("backward", dparams=True)
+    )
+    slices = next(each.blocks for each in plan.large.launches if each.blocks.doubles_from)
+    x = np.random.default_rng(0).random((slices.group_rows * slices.doubles_from, 3), "f")
+    x[:, 0] = 1
+    whole.step(x, x[:, 1:])
+    halves.gradient(x, x[:, 1:])
+    halves.apply()
+    np.testing.assert_array_equal(whole.model.get_params(), halves.model.get_params())

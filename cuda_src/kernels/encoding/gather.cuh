@@ -113,7 +113,7 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
 
  private:
   // The table is copied in runs. They hold whole entries, so that a piece takes the same places in each.
-  static constexpr int read = greatest<int>(16 / sizeof(P), pieces * F), kept = read / pieces;
+  static constexpr int read = greatest<int>(16 / sizeof(P), Grid::n_features), kept = read / pieces;
 
   // A dense level's strides can put a whole face of the cube into one bank, so each row of banks is shuffled by runs.
   static NGPNET_FN u32 swizzled(u32 i, const Level& level) {
@@ -124,19 +124,21 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
   static NGPNET_FN void stage(T* to, const P* params, const Level& level, int piece) {
     const P* const from = params + level.offset;
     const int count = level.size * F;
-    constexpr int together = 128 / (read * sizeof(P));
-    const int in_runs = is_aligned_for<Vector<P, read>>(from) ? count / kept * kept : 0;
+    static_assert(threads * kept * sizeof(T) % (8 * 128) == 0);  // so a thread's runs are shuffled alike
+    using Run = Vector<Pair<P>, read / 2>;
+    constexpr int together = 128 / sizeof(Run);
+    const int in_runs = is_aligned_for<Run>(from) ? count / kept * kept : 0;
     for (int first = thread_index() * kept; first < in_runs; first += together * threads * kept) {
-      float run[together][read];
+      Run runs[together];
       NGPNET_UNROLL
       for (int k = 0; k < together; ++k)
-        load_run<true>(from + pieces * least(first + k * threads * kept, in_runs - kept), run[k]);
+        runs[k] = *reinterpret_cast<const Run*>(from + pieces * least(first + k * threads * kept, in_runs - kept));
       NGPNET_UNROLL
       for (int k = 0; k < together; ++k) {
-        float own[kept];
-        for (int i = 0; i < kept; ++i) own[i] = piece == 0 ? run[k][source(i, 0)] : run[k][source(i, pieces - 1)];
-        const int at = first + k * threads * kept;
-        if (at < in_runs) store_run(to + swizzled(at, level), own);
+        float run[read], own[kept];
+        for (int i = 0; i < read; ++i) run[i] = from_pair<P>(runs[k][i / 2])[i % 2];
+        for (int i = 0; i < kept; ++i) own[i] = piece == 0 ? run[source(i, 0)] : run[source(i, pieces - 1)];
+        if (first + k * threads * kept < in_runs) store_run(to + swizzled(first, level) + k * threads * kept, own);
       }
     }
     for (int i = in_runs + thread_index(); i < count; i += threads)

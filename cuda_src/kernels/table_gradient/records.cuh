@@ -49,16 +49,17 @@ template <class Config> struct Slicing {
 //   the first corner's slot
 //   4 bits   how many low bits the second corner's slot differs in, or 0 if there is none
 //   1 bit    whether the row is faint
-//   12 bits  if the record `splits`, the second corner's weight: a float with 3 bits of exponent
+//   12 bits  if the record `splits` float16 values, the second corner's weight: a float with 3 bits of exponent
 // The other words hold values. Those in float16 count units of 2^(the tile's exponent), or for a faint row units
-// that are 2^faint_bits times smaller.
+// that are 2^faint_bits times smaller. Where it splits float values, their weight is a last word.
 template <class Config> struct Record {
   using Value = Choose<Config::floating, float, Half>;
   static constexpr int F = Config::Grid::n_features, sides = Config::paired ? 2 : 1;
   // To first order, both corners take one value, split by their weights on axis 0. The second's is the lesser.
-  static constexpr bool splits = Config::splits;
+  static constexpr bool splits = Config::splits, packs_weight = splits && !Config::floating;
   static constexpr int n_values = round_up<int>(splits ? F : sides * F, 4 / sizeof(Value));
-  static constexpr int n_words = 1 + n_values * sizeof(Value) / 4, slot_bits = splits ? 15 : 27;
+  static constexpr int value_words = n_values * sizeof(Value) / 4;
+  static constexpr int n_words = 1 + value_words + (splits && !packs_weight), slot_bits = packs_weight ? 15 : 27;
   static constexpr int value_bits = 15, faint_bits = 20;
   static constexpr float weight_unit = 0x1p119f;  // brings the exponent of 1/2 down to 7
 
@@ -93,11 +94,12 @@ template <class Config> struct Record {
       }
     }
     u32 header = count_ones(flipped) << slot_bits | u32(is_faint) << (slot_bits + 4);
-    if constexpr (splits)
+    if constexpr (packs_weight)
       header |= flipped ? (bits_of(corners.weights[0][1] * (1.f / weight_unit)) + 0x2000u) >> 14 << 20 : 0;
+    else if constexpr (splits) words[n_words - 1] = flipped ? bits_of(corners.weights[0][1]) : 0;
     words[0] = header | slot;
     NGPNET_UNROLL
-    for (int i = 1; i < n_words; ++i) {
+    for (int i = 1; i <= value_words; ++i) {
       if constexpr (is_float<Value>) words[i] = bits_of(values[i - 1]);
       else words[i] = pack_pair<Half>(values[2 * i - 2], values[2 * i - 1]);
     }
@@ -108,7 +110,8 @@ template <class Config> struct Record {
   template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
     const u32 flipped = (1u << (words[0] >> slot_bits & 15)) - 1, slot = words[0] & ((1u << slot_bits) - 1);
     if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);
-    const float lesser = float_from_bits(words[0] >> 20 << 14) * weight_unit * factor;
+    const float lesser = factor * (packs_weight ? float_from_bits(words[0] >> 20 << 14) * weight_unit
+                                                : float_from_bits(words[n_words - 1]));
     const Vector<float, n_values> all = values_in_lane_order();
     NGPNET_UNROLL
     for (int k = 0; k < sides; ++k) {
@@ -128,7 +131,7 @@ template <class Config> struct Record {
 
  private:
   NGPNET_FN Vector<float, n_values> values_in_lane_order() const {
-    constexpr int per_word = 4 / sizeof(Value), count = n_words - 1;
+    constexpr int per_word = 4 / sizeof(Value), count = value_words;
     u32 own[count];
     for (int i = 0; i < count; ++i) own[i] = words[1 + i];
     NGPNET_UNROLL

@@ -128,10 +128,10 @@ template <class Config> struct SumBinned {
                Item::value_bits;
     }
 
-    template <class PlaceOf, class IsHeld>
-    NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) {
+    template <class PlaceOf, class IsHeld> NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) {
       if constexpr (!Config::floating) greatest_exponent = shared().records.exponent.get();
       const int offset = shift() - greatest_exponent;
+      int sweep = 0;
       shared().sums.accumulate([&](const auto& add) {
         records.for_each([&](const Item& item, u32 exponent) {
           const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
@@ -140,7 +140,7 @@ template <class Config> struct SumBinned {
             if (is_held(place)) add(place * F + Item::lane_features(), values);
           });
         });
-        if (n_groups <= capacity && records.count >= n_groups) prefetch_slice();
+        if (++sweep == Sums::sweeps && n_groups <= capacity && records.count >= n_groups) prefetch_slice();
       });
     }
 
