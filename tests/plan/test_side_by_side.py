@@ -67,3 +67,8 @@ def test_small_levels_are_staged_beside_the_gather_of_the_others():
 def test_small_batches_and_other_cards_run_one_launch_at_a_time(case, dx):
     assert not neighbours(backward_plan(case, 90, dx).small)
     assert not neighbours(backward_plan(case, 86, dx).large)
+
+
+def test_crowded_fields_have_too_few_rows_to_stage_a_level():
+    launches = backward_plan(VOLUME, 90, dx=False).crowded.launches
+    assert "ngpnet_gather_staged" not in [launch.kernel.name for launch in launches]
