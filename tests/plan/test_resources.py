@@ -63,6 +63,11 @@ def test_chunks_are_long_where_each_reads_back_a_gigabyte_of_gradient():
 def test_a_gather_reads_no_more_levels_at_once_than_l2_holds(card, features, log2_size, levels):
     config = parse_field(3, None, grid(16, features, log2_size, 16, 1.5), None)
     spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
+    # No level is staged where slopes are wanted, so this gather has all sixteen.
+    gather = plan_pass(spec, CARDS[card], Pass("backward", dx=True)).large.launches[0]
+    assert gather.kernel.name == "ngpnet_gather"
+    assert gather.blocks.per_group == 16 // levels
+
     launches = plan_pass(spec, CARDS[card], Pass("forward")).large.launches
     (gather,) = (launch for launch in launches if launch.kernel.name == "ngpnet_gather")
     assert f"levels_per_block = {levels};" in gather.kernel.source
