@@ -39,10 +39,9 @@ struct GradientSink {
       }
       *reinterpret_cast<Quad*>(to) = gradient;
     } else {
-      NGPNET_ROLLED
-      for (int i = 0; i < least(count, 4); ++i) {
-        to[i] = adds ? gradient[0] + to[i] : gradient[0];
-        gradient = {gradient[1], gradient[2], gradient[3]};
+      NGPNET_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count) to[i] = adds ? gradient[i] + to[i] : gradient[i];
       }
     }
   }

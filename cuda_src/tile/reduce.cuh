@@ -24,34 +24,45 @@ NGPNET_FN u32 sum_of_lower_lanes(u32 x) {
   return sum - x;
 }
 
-// `exchange` is shared memory that is free again on return.
-template <int Threads, class T, class OverWarp> NGPNET_FN T reduce_block(T x, T* exchange, const OverWarp& over_warp) {
-  x = over_warp(x);
-  if (lane_index() == 0) exchange[thread_index() / 32] = x;
-  sync_block();
-  x = over_warp(lane_index() < Threads / 32 ? exchange[lane_index()] : T(0));
-  sync_block();
-  return x;
-}
+struct Total {
+  using Type = float;
+  static NGPNET_FN float of_warp(float x) { return sum_over_lanes(x); }
+};
+
+struct Largest {
+  using Type = u32;
+  static NGPNET_FN u32 of_warp(u32 x) { return warp_max(x); }
+};
+
+// The shared memory of a reduction over a block.
+template <int Threads, class Kind> struct BlockReduction {
+  using T = typename Kind::Type;
+  T by_warp[32];
+
+  // For a kernel that has a barrier anyway, which must part all threads' `offer` from `get`.
+  NGPNET_FN void offer(T x) {
+    x = Kind::of_warp(x);
+    if (lane_index() == 0) by_warp[thread_index() / 32] = x;
+  }
+  NGPNET_FN T get() const { return Kind::of_warp(lane_index() < Threads / 32 ? by_warp[lane_index()] : T(0)); }
+
+  // The memory is free again on return.
+  NGPNET_FN T reduce(T x) {
+    offer(x);
+    sync_block();
+    x = get();
+    sync_block();
+    return x;
+  }
+};
 
 template <int Threads> NGPNET_FN float block_sum(float x, void* exchange) {
-  return reduce_block<Threads>(x, static_cast<float*>(exchange), [](float v) { return sum_over_lanes(v); });
+  return static_cast<BlockReduction<Threads, Total>*>(exchange)->reduce(x);
 }
 
 template <int Threads> NGPNET_FN u32 block_max(u32 x, void* exchange) {
-  return reduce_block<Threads>(x, static_cast<u32*>(exchange), [](u32 v) { return warp_max(v); });
+  return static_cast<BlockReduction<Threads, Largest>*>(exchange)->reduce(x);
 }
-
-// `block_max` for a kernel that has a barrier anyway, which must part all threads' `offer` from `get`.
-template <int Threads> struct SharedMax {
-  u32 by_warp[32];
-
-  NGPNET_FN void offer(u32 x) {
-    x = warp_max(x);
-    if (lane_index() == 0) by_warp[thread_index() / 32] = x;
-  }
-  NGPNET_FN u32 get() const { return warp_max(lane_index() < Threads / 32 ? by_warp[lane_index()] : 0); }
-};
 
 struct Prefix {
   u32 before, total;  // over the lower threads, and over all

@@ -17,8 +17,8 @@ MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 MOST_PAIRED_FLOATS = 16
-ROWS_PER_THREAD = {8: 4, 12: 2, 16: 2, 20: 2}  # by record size
-BIN_REGISTERS, SMALL_BIN_REGISTERS, SUM_REGISTERS = 80, 64, 64  # a thread
+MOST_SHORT_RECORD_BYTES = 20  # a thread has the registers for several rows of these
+SUM_REGISTERS = 64  # a thread
 FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
 # Corners of wide entries share no group, so a batch of 2^k rows would fill 8192 sums by half or
 # overflow them. These have room for chance, and two such blocks still leave 60 KiB of L1.
@@ -191,14 +191,20 @@ def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = Fals
     return launches
 
 
+def _bin_thread(binning: Binning) -> tuple[int, int]:
+    """How many rows a thread of `bin` takes, and its registers."""
+    builder = binning.scatter.builder
+    is_long = binning.record_bytes > MOST_SHORT_RECORD_BYTES
+    if is_long or binning.corners > 4 * binning.sides or builder.job.is_curved:
+        return 1, 80
+    if binning.record_bytes > 8:
+        return 2, 80
+    return (2, 64) if builder.is_small and binning.splits else (4, 80)  # few tiles need more warps
+
+
 def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
-    per_row = binning.corners // binning.sides
-    has_one_row = per_row > 4 or binning.scatter.builder.job.is_curved
-    rows_per_thread = 1 if has_one_row else ROWS_PER_THREAD.get(binning.record_bytes, 1)
-    registers = BIN_REGISTERS
-    if binning.scatter.builder.is_small and binning.splits and rows_per_thread == 4:
-        rows_per_thread, registers = 2, SMALL_BIN_REGISTERS  # its few tiles need more warps
-    threads = binning.tile_rows * divide_up(per_row, 4) // rows_per_thread
+    rows_per_thread, registers = _bin_thread(binning)
+    threads = binning.tile_rows * divide_up(binning.corners, 4 * binning.sides) // rows_per_thread
     shared_bytes = binning.tile_bytes + 4 * binning.n_starts + 2 * EXCHANGE_BYTES
     config = binning.config(
         {}, threads=threads, rows_per_thread=rows_per_thread, shared_bytes=shared_bytes

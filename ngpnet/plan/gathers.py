@@ -103,7 +103,7 @@ def _staged(builder: Builder, grid: Grid, n_levels: int, gathered: Arguments) ->
         builder,
         grid,
         "GatherStaged",
-        {"first_level": 0, "end_level": n_levels, "pieces": pieces},
+        {"n_levels": n_levels, "pieces": pieces},
         gathered,
         threads=STAGED_THREADS // resident,
         blocks=Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners),
@@ -130,7 +130,6 @@ def _cached(
     n_groups = divide_up(len(grid.levels) - first_level, levels_per_block)
     constants: dict[str, Constant] = {
         "first_level": first_level,
-        "end_level": len(grid.levels),
         "levels_per_block": levels_per_block,
         "lanes": lanes,
         "lane_features": lane_features,

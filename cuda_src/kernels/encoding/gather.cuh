@@ -1,6 +1,5 @@
 // Gathers one grid's features, level by level, so that the tables in use stay in a cache.
-// Both kernels take the levels from `Config::first_level` to before `Config::end_level`. They fill whole warps of rows,
-// and give zeros for inactive levels.
+// Both kernels fill whole warps of rows, and give zeros for inactive levels.
 #pragma once
 
 #include "kernels/encoding/tables.cuh"
@@ -16,8 +15,8 @@ template <class Config> struct GatherArguments {
   Gathered<Encoding> gathered;
 };
 
-// Reads tables through L2. A block takes threads / lanes rows through `levels_per_block` levels. A row's lanes share
-// its corners, or if an entry is wide, its features.
+// Reads the tables from `first_level` on through L2. A block takes threads / lanes rows through `levels_per_block`
+// levels. A row's lanes share its corners, or if an entry is wide, its features.
 template <class Config> struct Gather : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using Level = typename Grid::Level;
@@ -26,7 +25,7 @@ template <class Config> struct Gather : GatherArguments<Config> {
   static constexpr int D = Grid::n_inputs, F = Grid::n_features, lanes = Config::lanes, N = Config::lane_features;
 
   NGPNET_FN void run() const {
-    constexpr int n_groups = divide_up(Config::end_level - Config::first_level, Config::levels_per_block);
+    constexpr int n_groups = divide_up(Grid::n_levels - Config::first_level, Config::levels_per_block);
     const int blocks_per_group = block_count() / n_groups;
     const int first_level = Config::first_level + block_index() / blocks_per_group * Config::levels_per_block;
     const int row = (block_index() % blocks_per_group * Config::threads + thread_index()) / lanes;
@@ -37,7 +36,7 @@ template <class Config> struct Gather : GatherArguments<Config> {
     const bool aligned = this->tables.template is_aligned<Grid>();
 
     NGPNET_ROLLED
-    for (int l = first_level; l < least(first_level + Config::levels_per_block, Config::end_level); ++l) {
+    for (int l = first_level; l < least(first_level + Config::levels_per_block, Grid::n_levels); ++l) {
       Features<D, N, S> features = {};
       if (l < this->active_levels && aligned) {
         specialise(Grid::level(l), [&](const Level& level) { features = gather<true>(point, level, first); });
@@ -67,17 +66,16 @@ template <class Config> struct Gather : GatherArguments<Config> {
   }
 };
 
-// For levels that fit in shared memory, and values alone. A block copies one level's table there,
+// For the first `n_levels`, which fit in shared memory, and values alone. A block copies one level's table there,
 // or if that is too large one half of its features, and takes its share of the rows through it.
 template <class Config> struct GatherStaged : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using T = typename Config::Encoding::Type;
   using Level = typename Grid::Level;
   using P = typename Config::Encoding::Param;
-  static constexpr int pieces = Config::pieces, owners = Config::end_level * pieces, threads = Config::threads;
+  static constexpr int pieces = Config::pieces, owners = Config::n_levels * pieces, threads = Config::threads;
   static constexpr int D = Grid::n_inputs, F = Grid::n_features / pieces;
   static constexpr int together = 4;  // rows that a thread has in flight
-  static_assert(Config::first_level == 0);
 
   NGPNET_FN void run() const {
     const int owner = block_index() % owners, l = owner / pieces, column = Grid::feature_column + owner * F;

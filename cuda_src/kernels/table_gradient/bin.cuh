@@ -25,7 +25,7 @@ template <class Config> struct Bin : Scatter<Config> {
   struct Shared {
     alignas(16) Item sorted[Tiles::room];
     alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's next place
-    SharedMax<threads> largest;
+    BlockReduction<threads, Largest> largest;
     u32 exchange[32];
   };
   static_assert(sizeof(Shared) <= Config::shared_bytes);
@@ -85,6 +85,7 @@ template <class Config> struct Bin : Scatter<Config> {
     }
     clear_words<threads>(shared.counts, slices.count() + 1);
     sync_block();
+    const auto count = [&](u32 entry) { return atomic_add(shared.counts + slices.slice_of(entry), 1u); };
 
     u32 magnitudes[R] = {}, largest = 0;
     NGPNET_UNROLL
@@ -95,10 +96,9 @@ template <class Config> struct Bin : Scatter<Config> {
       const float fault = Base::position_fault(locate<Grid>(points[i], level));
       largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
       const Row row(this->cell(first_row + i, points[i], level), level);
-      const auto count = [&](int k) { atomic_add(shared.counts + slices.slice_of(row.entry(k)), 1u); };
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) count(k);
-      row.for_each_unpaired(count);
+      for (int k = 0; k < per_row; k += sides) count(row.entry(k));
+      row.for_each_unpaired([&](int k) { count(row.entry(k)); });
     }
     shared.largest.offer(largest);
     sync_block();
@@ -116,16 +116,15 @@ template <class Config> struct Bin : Scatter<Config> {
       const typename Item::Scale scale(float_from_bits(magnitudes[i]), exponent);
       S scaled[F];
       for (int f = 0; f < F; ++f) scaled[f] = gradients[f][i] * scale.factor;
-      const auto take_place = [&](int k) { return atomic_add(shared.counts + slices.slice_of(row.entry(k)), 1u); };
       const auto put = [&](u32 place, int k, u32 flipped) {
         shared.sorted[place] = {slices.slot_of(row.entry(k)), flipped, scale.is_faint, row.corners, k, scaled};
       };
       u32 places[pairs];
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) places[k / sides] = take_place(k);
+      for (int k = 0; k < per_row; k += sides) places[k / sides] = count(row.entry(k));
       NGPNET_UNROLL
       for (int k = 0; k < per_row; k += sides) put(places[k / sides], k, row.flipped(k));
-      row.for_each_unpaired([&](int k) { put(take_place(k), k, 0); });
+      row.for_each_unpaired([&](int k) { put(count(row.entry(k)), k, 0); });
     }
     sync_block();
 

@@ -17,8 +17,8 @@ template <class Config> struct SliceRecords {
     u32 origin;
   };
   struct Shared {
-    Span spans[Config::most_tiles + 32];  // those that are not empty, and then a warp's worth that never end
-    SharedMax<threads> exponent;          // of the spans' tiles
+    Span spans[Config::most_tiles + 32];        // those that are not empty, and then a warp's worth that never end
+    BlockReduction<threads, Largest> exponent;  // of the spans' tiles
   };
 
   const Item* records;
@@ -49,7 +49,7 @@ template <class Config> struct SliceRecords {
       count += prefix.total % (1u << length_bits), n_spans += prefix.total >> length_bits;
     }
     if (thread_index() < 32) spans[n_spans + thread_index()] = {0xffffff, 0, 0};
-    shared.exponent.offer(greatest_exponent);
+    if constexpr (!Config::floating) shared.exponent.offer(greatest_exponent);
   }
 
   // The block's threads share the calls of visit(record, its tile's exponent). Each warp takes consecutive records.
