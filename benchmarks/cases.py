@@ -50,17 +50,18 @@ class Inference(Case):
             *workload.field_arguments, precision=precision, param_dtype="float16", device=device
         )
         self.initial = self.field.initial_params()
-        probe = _probe_params(self.field, self.initial, 2500).astype(np.float16)
-        self.params = ngpnet.DeviceArray.from_numpy(probe, device=device)
+        self.probe = _probe_params(self.field, self.initial, 2500).astype(np.float16)
+        self.params = ngpnet.DeviceArray.from_numpy(self.probe, device=device)
         self.x = _upload(workload.x, device)
         self.y = ngpnet.DeviceArray((self.n, workload.n_output_dims), "float32", device=device)
         self.call(0)
 
         self.expected = np.empty((self.n, workload.n_output_dims), np.float32)
         with ngpnet.Field(*workload.field_arguments, device="cpu") as twin:
-            twin.forward(self.n, workload.x(0), probe.astype(np.float32), self.expected)
+            twin.forward(self.n, workload.x(0), self.probe.astype(np.float32), self.expected)
 
     def check(self) -> None:
+        self.params.copy_from(self.probe)
         self.y.copy_from(np.full_like(self.expected, np.nan))
         self.call(0)
         expect_close("y", self.y.numpy(), self.expected, 5e-3)

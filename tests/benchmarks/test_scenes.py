@@ -18,11 +18,10 @@ def _brief_timing(monkeypatch):
 
 
 def test_each_kind_of_row_agrees_with_its_rival(tmp_path):
-    names = ["--names", "planes", "joined-planes", "nerf-L2"]
-    assert scenes.main([*TINY, *names, f"--json={tmp_path / 'rows.json'}"]) == 0
+    assert scenes.main([*TINY, f"--json={tmp_path / 'rows.json'}"]) == 0
     rows = json.loads((tmp_path / "rows.json").read_text())
     assert [row["workload"] for row in rows if row["peer"]].count("planes") == 3
-    assert len(rows) == 8
+    assert len(rows) == 10
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
