@@ -214,16 +214,24 @@ cdef Status run_chunks(
     const uint64_t* strides, Handle stream,
 ) noexcept nogil:
     cdef int64_t n = bindings[BIND_N], first_row = 0
-    cdef bint is_last = False
+    cdef bint is_last = False, follows_gap = False
+    cdef const Launch* launch
+    cdef int64_t blocks
     while not is_last:
         is_last = n - first_row <= schedule.chunk_rows
         bindings[BIND_FIRST_ROW] = first_row
         bindings[BIND_ROWS] = min(n - first_row, schedule.chunk_rows)
         for i in range(schedule.launches.size()):
-            if is_last or not schedule.launches[i].last_chunk_only:
-                status = run_launch(driver, &schedule.launches[i], bindings, strides, stream)
+            launch = &schedule.launches[i]
+            if launch.last_chunk_only and not is_last:
+                blocks = 0
+            else:
+                blocks = count_blocks(launch, bindings[BIND_ROWS])
+            if blocks > 0:
+                status = run_launch(driver, launch, blocks, follows_gap, bindings, strides, stream)
                 if status:
                     return status
+            follows_gap = blocks <= 0
         first_row += schedule.chunk_rows
     return STATUS_SUCCESS
 
@@ -237,15 +245,10 @@ cdef int64_t count_blocks(const Launch* launch, int64_t rows) noexcept nogil:
 
 
 cdef Status run_launch(
-    const DriverTable* driver, const Launch* launch, const uint64_t* bindings,
-    const uint64_t* strides, Handle stream,
+    const DriverTable* driver, const Launch* launch, int64_t blocks, bint follows_gap,
+    const uint64_t* bindings, const uint64_t* strides, Handle stream,
 ) noexcept nogil:
-    cdef int64_t rows = bindings[BIND_ROWS], first_row = bindings[BIND_FIRST_ROW]
-    cdef int64_t blocks = count_blocks(launch, rows)
-    if blocks <= 0:
-        return STATUS_SUCCESS
-
-    cdef int64_t tiles = tiles_in(rows)
+    cdef int64_t tiles = tiles_in(bindings[BIND_ROWS]), first_row = bindings[BIND_FIRST_ROW]
     # As in kernels/entry.cuh. The driver copies only as many strides as the kernel declares.
     cdef uint64_t words[2 * MOST_ARGUMENTS]
     cdef char* word_strides = <char*>&words[launch.arguments.size()]
@@ -270,7 +273,7 @@ cdef Status run_launch(
     config.blocks[:] = [<unsigned>blocks, <unsigned>bindings[BIND_N_FIELDS], 1]
     config.threads[:] = [launch.threads, 1, 1]
     config.shared_bytes, config.stream = launch.shared_bytes, stream
-    config.attributes, config.n_attributes = &early, launch.starts_early
+    config.attributes, config.n_attributes = &early, launch.starts_early and not follows_gap
     return driver.launch(&config, launch.function, &parameter, NULL)
 
 

@@ -108,6 +108,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     last_chunk_only: bool = False
     # The kernel itself waits for its predecessor where it must, so it may start before that ends.
+    # Not if that was skipped: it might then run beside another call's kernel.
     starts_early: bool = False
 
 

@@ -174,6 +174,14 @@ def test_early_start(monkeypatch, architecture, setting, expected):
     assert [each.starts_early for each in recorder.launches] == [expected, False]
 
 
+@pytest.mark.parametrize(("n", "expected"), [(1, [True] * 3), (0, [False, True])])
+def test_a_launch_does_not_start_early_after_a_skipped_one(n, expected):
+    recorder = Recorder(90)
+    by_rows = launch(blocks=Blocks(per_group=1), starts_early=True)
+    run(recorder, [by_rows, launch(starts_early=True), launch(starts_early=True)], {Binding.N: n})
+    assert [each.starts_early for each in recorder.launches] == expected
+
+
 def test_programs_share_kernels(recorder):
     for _ in range(2):
         run(recorder, [launch(), launch()], {})
