@@ -51,6 +51,7 @@ template <class Config> struct Join {
   NGPNET_FN void run() const {
     if (Config::n_heads > 0 && block_index() == block_count() - 1) sum_loss();
     else sum_gradients();
+    if (block_index() == 0) wait_for_previous_kernel();  // which may be using the same sink
     sink.close();
   }
 

@@ -39,6 +39,7 @@ def plan_join(builder: Builder) -> None:
         n_runs=len(rows),
         n_heads=len(builder.losses),
     )
+    leaves_no_partials = builder.launches[-1].kernel.name == "ngpnet_sum_binned"
     builder.launches.append(
         make_launch(
             "join",
@@ -49,6 +50,7 @@ def plan_join(builder: Builder) -> None:
             blocks=Blocks(fixed=n_blocks),
             shared_bytes=128,
             blocks_per_multiprocessor=4,
+            beside_previous=leaves_no_partials,
             one_field=sink.is_optimizer,
         )
     )

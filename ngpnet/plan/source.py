@@ -15,9 +15,9 @@ _AFTER_PREVIOUS = """\
   kernel.run();
 """
 _BESIDE_PREVIOUS = """\
-  let_next_kernel_start();
+  if (block_index() > 0) let_next_kernel_start();
   kernel.run();
-  if (block_index() == block_count() - 1) wait_for_previous_kernel();
+  if (block_index() == 0) wait_for_previous_kernel();
 """
 
 
@@ -80,7 +80,8 @@ def make_launch(
     changes only on an idle multiprocessor. So one that `needs_cache` does not start early.
 
     One that runs `beside_previous` needs nothing of its predecessor, and takes the multiprocessors
-    that it leaves idle. Its last block waits at the end, so that the next kernel follows both.
+    that it leaves idle. Its first block waits at the end, and lets the next kernel start only by
+    ending. So when any kernel starts, all before its predecessor have ended.
 
     One that only ever has `one_field` leaves its pointers among the parameters, not in registers.
 

@@ -49,24 +49,32 @@ def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order(case):
 
 
 def test_direct_sums_leave_most_of_the_card_to_binned_ones():
-    ((direct, binned),) = neighbours(backward_plan(VOLUME, 90).large)
+    (direct, binned), _ = neighbours(backward_plan(VOLUME, 90).large)
     assert (direct.kernel.name, binned.kernel.name) == ("ngpnet_sum_direct", "ngpnet_sum_binned")
     assert direct.blocks.most < CARDS[90].multiprocessors / 2
     assert binned.starts_early
 
 
 def test_small_levels_are_staged_beside_the_gather_of_the_others():
-    (staged, cached), _ = neighbours(backward_plan(VOLUME, 90, dx=False).large)
+    (staged, cached), _, _ = neighbours(backward_plan(VOLUME, 90, dx=False).large)
     assert (staged.kernel.name, cached.kernel.name) == ("ngpnet_gather_staged", "ngpnet_gather")
     assert staged.blocks.most < CARDS[90].multiprocessors / 2
     assert cached.starts_early
 
 
+def test_the_join_starts_once_the_direct_sums_have_ended():
+    (_, binned), (before, join) = neighbours(backward_plan(VOLUME, 90).large)
+    assert (before, join.kernel.name) == (binned, "ngpnet_join")
+    assert join.starts_early
+
+
 @pytest.mark.parametrize("dx", [False, True])
-@pytest.mark.parametrize("case", [VOLUME, WIDE], ids=lambda case: case.name)
-def test_small_batches_and_other_cards_run_one_launch_at_a_time(case, dx):
-    assert not neighbours(backward_plan(case, 90, dx).small)
-    assert not neighbours(backward_plan(case, 86, dx).large)
+@pytest.mark.parametrize(
+    ("case", "expected"), [(VOLUME, [["ngpnet_sum_binned", "ngpnet_join"]]), (WIDE, [])]
+)
+def test_small_batches_and_other_cards_overlap_only_the_join(case, expected, dx):
+    for schedule in backward_plan(case, 90, dx).small, backward_plan(case, 86, dx).large:
+        assert [[each.kernel.name for each in pair] for pair in neighbours(schedule)] == expected
 
 
 def test_crowded_fields_have_too_few_rows_to_stage_a_level():
