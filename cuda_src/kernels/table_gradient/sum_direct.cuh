@@ -148,13 +148,11 @@ template <class Config> struct SumDirect : Scatter<Config> {
       } while (bound.largest > 0);
     }
 
-    // It starts with the last rows, which are still in L2, and leaves the first ones there for the sweep.
     NGPNET_FN Bound measure() const {
       constexpr int together = Config::measured_stripes;
       Bound bound;
       NGPNET_ROLLED
-      for (int turn = divide_up(end - begin, together * step) - 1; turn >= 0; --turn) {
-        const int first = begin + turn * together * step + R * thread_index();
+      for (int first = begin + R * thread_index(); first < end; first += together * step) {
         Rows<R> rows[together];
         NGPNET_UNROLL
         for (int k = 0; k < together; ++k) rows[k] = load<R, (Base::parts > 1)>(first + k * step);
