@@ -18,7 +18,7 @@ ROUND_BYTES_PER_ROW = 1024  # of room for records, between one bin kernel and it
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
 MOST_PAIRED_FLOATS = 16
 MOST_SHORT_RECORD_BYTES = 20  # a thread has the registers for several rows of these
-SUM_REGISTERS = 64  # a thread
+BIN_REGISTERS, SMALL_BIN_REGISTERS, SUM_REGISTERS = 80, 64, 64  # a thread
 FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
 # Corners of wide entries share no group, so a batch of 2^k rows would fill 8192 sums by half or
 # overflow them. These have room for chance, and two such blocks still leave 60 KiB of L1.
@@ -196,10 +196,12 @@ def _bin_thread(binning: Binning) -> tuple[int, int]:
     builder = binning.scatter.builder
     is_long = binning.record_bytes > MOST_SHORT_RECORD_BYTES
     if is_long or binning.corners > 4 * binning.sides or builder.job.is_curved:
-        return 1, 80
+        return 1, BIN_REGISTERS
     if binning.record_bytes > 8:
-        return 2, 80
-    return (2, 64) if builder.is_small and binning.splits else (4, 80)  # few tiles need more warps
+        return 2, BIN_REGISTERS
+    if builder.is_small and binning.splits:  # its few tiles need more warps
+        return 2, SMALL_BIN_REGISTERS
+    return 4, BIN_REGISTERS
 
 
 def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
