@@ -62,7 +62,7 @@ def test_small_levels_are_staged_beside_the_gather_of_the_others():
     assert cached.starts_early
 
 
-def test_the_join_starts_once_the_direct_sums_have_ended():
+def test_the_join_runs_beside_the_binned_sums():
     (_, binned), (before, join) = neighbours(backward_plan(VOLUME, 90).large)
     assert (before, join.kernel.name) == (binned, "ngpnet_join")
     assert join.starts_early

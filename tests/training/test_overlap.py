@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ngpnet
+from tests.optimizers.trees import wrapped
 from tests.plan.test_compiles import VOLUME
 from tests.training.setups import ADAM, on_device
 
@@ -11,12 +12,12 @@ pytestmark = pytest.mark.backends("cuda")
 
 N_STEPS, SPOILT_STEP = 12, 5
 # The rate changes at every step, so a block that reads the next step's shows.
-DECAYING = {"otype": "ExponentialDecay", "nested": ADAM, "decay_start": 0, "decay_interval": 1}
+DECAYING = wrapped("ExponentialDecay", ADAM, decay_base=0.9, decay_start=0, decay_interval=1)
 
 
 def trained_params(device, x, target, spoilt):
     model = ngpnet.Model(*VOLUME.config, device=device)
-    trainer = ngpnet.Trainer(model, optimizer=DECAYING | {"decay_base": 0.9})
+    trainer = ngpnet.Trainer(model, optimizer=DECAYING)
     for step in range(N_STEPS):
         trainer.step(x.ptr, (spoilt if step == SPOILT_STEP else target).ptr, n=len(x))
     assert trainer.steps == N_STEPS - 1
