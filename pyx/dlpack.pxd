@@ -38,3 +38,17 @@ cdef struct DLManagedTensorVersioned:
     void (*deleter)(DLManagedTensorVersioned*) noexcept nogil
     uint64_t flags
     DLTensor tensor
+
+
+ctypedef int (*ExportTensor)(void* py_object, DLTensor* view) noexcept  # -1 sets a Python error
+
+
+cdef struct DLPackExchangeAPI:  # a framework's table of C functions
+    uint32_t major
+    uint32_t minor
+    void* older
+    void* allocate
+    void* export_managed
+    void* import_managed
+    ExportTensor export_tensor  # may be null
+    void* current_stream

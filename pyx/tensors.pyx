@@ -3,15 +3,35 @@
 It is compiled for the host's sake, and knows the framework only through Python objects.
 """
 
+cimport cython
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memset
 
 from ngpnet._runtime.call cimport Call, begin_call, require
+from ngpnet._runtime.dlpack cimport MOST_AXES, DLTensor
+from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code
 from ngpnet._runtime.program cimport TILE_ROWS, aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
+from ngpnet._runtime.scratch cimport Scratch
 from ngpnet._runtime.bindings cimport *
 
+from ngpnet.dtypes import DLPACK_TYPES
 from ngpnet.plan.program import Binding
+
+
+cdef struct Shape:
+    int ndim
+    int64_t sizes[MOST_AXES]
+
+
+@cython.final
+@cython.freelist(4)
+cdef class Arguments:
+    """Of one pass."""
+
+    cdef Call call
+    cdef uint64_t bindings[BIND_COUNT]
+    cdef bint has_fields_axis
+    cdef list copies  # of odd tensors, which must last until the work is enqueued
 
 
 cdef class TensorRunner:
@@ -22,11 +42,14 @@ cdef class TensorRunner:
     """
 
     cdef FieldRunner runner
+    cdef Inspector inspector
+    cdef Scratch scratch
     cdef readonly tuple params_shape
     cdef readonly object device, n_input_dims, n_output_dims, input_dtype, output_dtype, stream
-    cdef object float32, uint8, empty, empty_like, new_dparams, is_zero_tensor, dense
-    cdef object scratch, draw_seed
-    cdef str params_name, ddparams_name
+    cdef object empty, empty_like, new_dparams, dense, draw_seed
+    cdef dict names, dtypes  # by binding
+    cdef int type_codes[BIND_COUNT]
+    cdef int gpu
     cdef int64_t level_count, saved_fixed, saved_per_row
 
     def __init__(
@@ -34,22 +57,28 @@ cdef class TensorRunner:
         tuple params_shape,
     ):
         """`spec` is the runner's `FieldSpec`, and `params_shape` that of one field."""
-        self.runner, self.level_count = runner, level_count
-        self.params_name, self.ddparams_name = params_name, f"dd{params_name}"
-        self.params_shape = params_shape
+        self.runner, self.level_count, self.params_shape = runner, level_count, params_shape
         self.n_input_dims, self.n_output_dims = spec.layout.n_input_dims, spec.layout.n_output_dims
-        names = spec.input_dtype, spec.output_dtype, "float32", "uint8"
-        self.input_dtype, self.output_dtype, self.float32, self.uint8 = map(framework.dtype, names)
-        self.device, self.stream = framework.device, framework.stream
+        types = {binding: buffer.dtype for binding, buffer in runner.declared.items()}
+        types[Binding.SAVED] = "uint8"
+        self.names, self.dtypes = {}, {}
+        for binding, dtype in types.items():
+            code, bits = DLPACK_TYPES[dtype]
+            self.type_codes[<int>binding] = type_code(code, bits)
+            self.dtypes[int(binding)] = framework.dtype(dtype)
+            self.names[int(binding)] = binding.name.lower().replace("params", params_name)
+        self.input_dtype, self.output_dtype = self.dtypes[BIND_X], self.dtypes[BIND_Y]
+
+        self.device, self.gpu, self.stream = framework.device, framework.gpu, framework.stream
+        self.inspector, self.dense = framework.inspector, framework.dense
         self.empty, self.empty_like = framework.empty, framework.empty_like
-        self.new_dparams, self.dense = framework.new_dparams, framework.dense
-        self.is_zero_tensor, self.scratch = framework.is_zero_tensor, framework.scratch
+        self.new_dparams, self.scratch = framework.new_dparams, framework.scratch
         if any([grid.stochastic for grid in spec.layout.encoding.grids]):
             self.draw_seed = framework.draw_seed
         self.saved_fixed = runner.saved_bytes(1, 1)
         self.saved_per_row = (runner.saved_per_tile + TILE_ROWS - 1) // <size_t>TILE_ROWS
 
-    cpdef saved_bytes(self, n):
+    def saved_bytes(self, n):
         """`saved` grows by whole tiles of rows. A tracer would record that rounding, so this is a
         straight line above the steps: it meets each where its tile begins.
         """
@@ -57,14 +86,12 @@ cdef class TensorRunner:
 
     def forward(self, x, params, tuple wanted):
         """`y` and `saved`."""
-        cdef uint64_t bindings[BIND_COUNT]
-        rows, x, params = self.dense_inputs(x, params)
-        y, saved = self.new_output(rows), None
-        if wanted[1]:
-            saved = self.empty(self.saved_size(rows), dtype=self.uint8, device=self.device)
-        call = self.begin(bindings, rows, x, params, saved)
-        self.bind(call, bindings, BIND_Y, y)
-        self.run(call, bindings, FORWARD)
+        given = self.begin(x)
+        self.bind(given, BIND_X, x)
+        self.bind(given, BIND_PARAMS, params)
+        y = self.new_result(given, BIND_Y)
+        saved = self.new_result(given, BIND_SAVED) if wanted[1] else None
+        self.run(given, FORWARD)
         return y, saved
 
     def backward(self, x, params, dy, saved, tuple wanted, dparams=None):
@@ -89,108 +116,116 @@ cdef class TensorRunner:
         self, int kind, x, params, dy, dy_tangent, ddx, ddparams, saved, tuple wanted, dparams,
         u=None, v=None,
     ):
-        cdef uint64_t bindings[BIND_COUNT]
-        cdef bint accumulates = dparams is not None
-        cdef tuple rows
-        rows, x, params = self.dense_inputs(x, params)
-        cdef tuple params_shape = rows[:-1] + self.params_shape
-        if dy is not None:
-            dy = self.checked("dy", dy, rows + (self.n_output_dims,), self.output_dtype)
-        if dy_tangent is not None:
-            dy_tangent = self.checked("dy", dy_tangent, tuple(dy.shape), self.output_dtype)
-        if ddx is not None:
-            ddx = self.checked("ddx", ddx, rows + (self.n_input_dims,), self.input_dtype)
-        if kind == TRIPLE_BACKWARD:
-            u = self.checked("u", u, tuple(x.shape), self.input_dtype)
-            v = self.checked("v", v, tuple(x.shape), self.input_dtype)
-        if ddparams is not None:
-            ddparams = self.checked(self.ddparams_name, ddparams, params_shape, self.float32)
-        if saved is not None:
-            saved = self.checked("saved", saved, (self.saved_size(rows),), self.uint8)
-        dx = self.empty_like(x) if wanted[0] else None
-        if accumulates:
-            dparams = self.checked("dparams", dparams, params_shape, self.float32)
-        elif wanted[1]:
+        given = self.begin(x)
+        x = self.bind(given, BIND_X, x)
+        params = self.bind(given, BIND_PARAMS, params)
+        self.bind(given, BIND_DY, dy)
+        self.bind(given, BIND_DY_TANGENT, dy_tangent)
+        self.bind(given, BIND_DDX, ddx)
+        self.bind(given, BIND_DDPARAMS, ddparams)
+        self.bind(given, BIND_U, u)
+        self.bind(given, BIND_V, v)
+        self.bind(given, BIND_SAVED, saved)
+        given.bindings[BIND_ACCUMULATE] = dparams is not None
+        if dparams is None and wanted[1]:
             dparams = self.new_dparams(params)
-        ddy = self.new_output(rows) if kind != BACKWARD and wanted[2] else None
-
-        call = self.begin(bindings, rows, x, params, saved)
-        self.bind(call, bindings, BIND_DY, dy)
-        self.bind(call, bindings, BIND_DY_TANGENT, dy_tangent)
-        self.bind(call, bindings, BIND_DDX, ddx)
-        self.bind(call, bindings, BIND_DDPARAMS, ddparams)
-        self.bind(call, bindings, BIND_U, u)
-        self.bind(call, bindings, BIND_V, v)
-        self.bind(call, bindings, BIND_DX, dx)
-        self.bind(call, bindings, BIND_DPARAMS, dparams)
-        self.bind(call, bindings, BIND_DDY, ddy)
-        bindings[BIND_ACCUMULATE] = accumulates
-        if self.draw_seed is not None and kind == BACKWARD and bindings[BIND_DPARAMS]:
+        dparams = self.bind(given, BIND_DPARAMS, dparams)
+        dx = self.bind(given, BIND_DX, self.empty_like(x)) if wanted[0] else None
+        ddy = self.new_result(given, BIND_DDY) if kind != BACKWARD and wanted[2] else None
+        if self.draw_seed is not None and kind == BACKWARD and given.bindings[BIND_DPARAMS]:
             seed = self.draw_seed(self.device)
-            bindings[BIND_STATE] = seed.data_ptr()  # where a trainer's seed would be
-        self.run(call, bindings, kind)
+            given.bindings[BIND_STATE] = seed.data_ptr()  # where a trainer's seed would be
+        self.run(given, kind)
         return dx, dparams, ddy
 
-    # ---- Tensors
+    # ---- Shapes
 
-    cdef object saved_size(self, tuple rows):
-        return count_fields(rows) * self.saved_bytes(rows[-1])
+    cdef Shape shape_of(self, Arguments given, int binding) except *:
+        cdef int64_t n = given.bindings[BIND_N], n_fields = given.bindings[BIND_N_FIELDS]
+        cdef Shape shape
+        shape.ndim = 0
+        if binding == BIND_SAVED:
+            append(&shape, n_fields * (self.saved_fixed + n * self.saved_per_row))
+            return shape
+        if given.has_fields_axis:
+            append(&shape, n_fields)
+        if self.runner.buffers[binding].per_row:
+            append(&shape, n)
+            append(&shape, self.runner.buffers[binding].width)
+        else:
+            for size in self.params_shape:
+                append(&shape, size)
+        return shape
 
-    cdef object new_output(self, tuple rows):
-        shape = rows + (self.n_output_dims,)
-        return self.empty(*shape, dtype=self.output_dtype, device=self.device)
+    cdef bint matches(self, const DLTensor* view, const Shape* shape, int binding) noexcept:
+        if view.ndim != shape.ndim or gpu_of(view) != self.gpu:
+            return False
+        for axis in range(shape.ndim):
+            if view.shape[axis] != shape.sizes[axis]:
+                return False
+        return type_code(view.code, view.bits) == self.type_codes[binding]
 
-    cdef tuple dense_inputs(self, x, params):
-        """`(n,)` or `(n_fields, n)`, and both tensors made dense."""
-        shape = x.shape
-        cdef tuple fields = (shape[0],) if len(shape) == 3 else ()
-        cdef tuple rows = fields + (shape[len(fields)],)
-        return (
-            rows,
-            self.checked("x", x, rows + (self.n_input_dims,), self.input_dtype),
-            self.checked(self.params_name, params, fields + self.params_shape, self.float32),
-        )
-
-    cdef object checked(self, str name, tensor, tuple shape, dtype):
-        """`tensor` in the form that its pointer promises. Only an unusual one goes to Python."""
-        if (
-            tensor.dtype is dtype and tensor.shape == shape and tensor.device == self.device
-            and not self.is_zero_tensor(tensor) and tensor.is_contiguous() and not tensor.is_neg()
-        ):
-            return tensor
-        return self.dense(name, tensor, shape, dtype, self.device)
+    cdef object new_result(self, Arguments given, int binding):
+        cdef Shape shape = self.shape_of(given, binding)
+        result = self.empty(*as_tuple(&shape), dtype=self.dtypes[binding], device=self.device)
+        return self.bind(given, binding, result)
 
     # ---- Pointers
 
-    cdef Call begin(self, uint64_t* bindings, tuple rows, x, params, saved):
-        cdef Call call = begin_call(self.runner.device, self.stream())
-        memset(bindings, 0, BIND_COUNT * sizeof(uint64_t))
-        bindings[BIND_N], bindings[BIND_ACTIVE_LEVELS] = rows[-1], self.level_count
-        bindings[BIND_N_FIELDS] = count_fields(rows)
-        self.bind(call, bindings, BIND_X, x)
-        self.bind(call, bindings, BIND_PARAMS, params)
-        if saved is not None and self.saved_fixed:
-            bindings[BIND_SAVED] = aligned(saved.data_ptr())
-        return call
+    cdef Arguments begin(self, x):
+        cdef Arguments given = Arguments.__new__(Arguments)
+        cdef DLTensor view
+        given.call = begin_call(self.runner.device, self.stream())
+        given.bindings[BIND_ACTIVE_LEVELS] = self.level_count
+        if self.inspector.is_plain(x, &view) and view.ndim == 2:
+            given.bindings[BIND_N_FIELDS], given.bindings[BIND_N] = 1, view.shape[0]
+        else:
+            shape = x.shape
+            given.has_fields_axis = len(shape) == 3
+            given.bindings[BIND_N_FIELDS] = shape[0] if given.has_fields_axis else 1
+            given.bindings[BIND_N] = shape[<int>given.has_fields_axis]
+        return given
 
-    cdef int bind(self, Call call, uint64_t* bindings, int binding, tensor) except -1:
-        return 0 if tensor is None else self.runner.read(call, bindings, binding, tensor.data_ptr())
+    cdef object bind(self, Arguments given, int binding, tensor):
+        """Returns `tensor` in the form that its pointer promises. An odd one goes to Python."""
+        if tensor is None:
+            return None
+        cdef Shape shape = self.shape_of(given, binding)
+        cdef DLTensor view
+        if self.inspector.is_plain(tensor, &view) and self.matches(&view, &shape, binding):
+            given.bindings[binding] = <size_t>view.data
+            return tensor
+        name, dtype = self.names[binding], self.dtypes[binding]
+        tensor = self.dense(name, tensor, as_tuple(&shape), dtype, self.device)
+        given.copies = [*(given.copies or ()), tensor]
+        if binding == BIND_SAVED:
+            given.bindings[binding] = tensor.data_ptr()
+        else:
+            self.runner.read(given.call, given.bindings, binding, tensor.data_ptr())
+        return tensor
 
-    cdef int run(self, Call call, uint64_t* bindings, int kind) except -1:
+    cdef int run(self, Arguments given, int kind) except -1:
+        cdef uint64_t* bindings = given.bindings
         if not self.runner.has_results(bindings):
             return 0
         cdef int missing = self.runner.missing_binding(kind, bindings)
         if missing:
             require(Binding(missing).name.lower(), 0, True)
+        bindings[BIND_SAVED] = aligned(bindings[BIND_SAVED]) if self.saved_fixed else 0
         cdef size_t size = self.runner.scratch_bytes(kind, bindings)
         if size == 0 or self.scratch is None:
-            return self.runner.run_pass(call, kind, bindings, None)
-        workspace = self.scratch.take(size, call.stream_owner)
+            return self.runner.run_pass(given.call, kind, bindings, None)
+        workspace = self.scratch.take(size, given.call.stream_owner)
         try:
-            return self.runner.run_pass(call, kind, bindings, workspace)
+            return self.runner.run_pass(given.call, kind, bindings, workspace)
         finally:
-            self.scratch.give_back(workspace, call.stream_owner)
+            self.scratch.give_back(workspace, size, given.call.stream_owner)
 
 
-cdef inline object count_fields(tuple rows):
-    return rows[0] if len(rows) == 2 else 1
+cdef inline void append(Shape* shape, int64_t size) noexcept:
+    shape.sizes[shape.ndim] = size
+    shape.ndim += 1
+
+
+cdef tuple as_tuple(const Shape* shape):
+    return tuple([shape.sizes[axis] for axis in range(shape.ndim)])

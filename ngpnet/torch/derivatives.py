@@ -12,29 +12,35 @@ and an absent cotangent or tangent are None, and stay None down to the choice of
 """
 
 import warnings
+from functools import cache, partial
 from math import inf
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ngpnet._runtime.eager import EagerCalls, enlist
 from ngpnet.torch.batching import as_fields, as_rows
 from ngpnet.torch.custom_ops import call_op
 from ngpnet.torch.internals import (
     add_tangents,
     apply,
+    forward_level,
     has_storage,
+    inspector,
     is_eager,
     is_traced,
     is_transformed,
     never_compiled,
     remember,
+    unusual_modes,
     wanted_gradients,
     with_short_calls,
 )
 from ngpnet.torch.pairs import Work, pair, work_for
-from ngpnet.torch.sums import enlist, sum_for
-from ngpnet.torch.tensors import FieldPasses, TensorPasses, Tensors, Wanted
+from ngpnet.torch.sums import sum_for
+from ngpnet.torch.tensors import FieldPasses, TensorPasses, Tensors, Wanted, passes_for
 
 _THIRD_ORDER = (
     "this backward pass differentiates a second derivative, but ngpnet has no third derivative of "
@@ -51,15 +57,14 @@ _FORWARD_OVER_TANGENT = (
 
 def evaluate(x: Tensor, params: Tensor, passes: TensorPasses) -> Any:
     """The values at `x`, with their derivatives. `params` is float32."""
-    has_backward = saves = is_grad_enabled() and (params.requires_grad or x.requires_grad)
-    if has_backward:
-        n, rows = x.shape[0], passes.expect_backward(x.requires_grad, params.requires_grad)
+    n = x.shape[0]
+    if is_eager() and has_storage(x) and has_storage(params):
+        return eager.evaluate(x, params, passes, n)
+    saves = is_grad_enabled() and (params.requires_grad or x.requires_grad)
+    if saves:
+        rows = passes.saving_rows(x.requires_grad, params.requires_grad)
         saves = n >= rows if type(n) is int else rows < inf  # a tracer's size stays unknown
-    if not (is_eager() and has_storage(x) and has_storage(params)):
-        return apply(Forward, x, params, passes, (True, saves and not is_transformed()))[0]
-    if has_backward:
-        return EagerForward.record(x, params, (passes, (True, saves)))
-    return passes.forward(x, params, (True, False))[0]
+    return apply(Forward, x, params, passes, (True, saves and not is_transformed()))[0]
 
 
 def float32_params(params: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ def float32_params(params: Tensor) -> Tensor:
         warnings.warn(
             "params is float64, as after module.double(), but ngpnet rounds it to float32, and "
             "goes on computing in the module's precision and returning its output_dtype",
-            stacklevel=5,  # the caller of the module
+            stacklevel=6,  # the caller of the module
         )
     return params.float()
 
@@ -127,23 +132,33 @@ class Forward(_PassFunction):
         return apply(DoubleBackward, *tensors, ctx.passes, only_ddy)[2], None
 
 
+eager = EagerCalls(
+    SimpleNamespace(
+        backward=Forward.backward,  # autograd ignores a surplus None among its results
+        device=cache(lambda gpu: torch.device("cpu" if gpu < 0 else f"cuda:{gpu}")),
+        dtype=partial(getattr, torch),
+        forward_level=forward_level,
+        inspector=inspector,
+        is_grad_enabled=is_grad_enabled,
+        passes_for=passes_for,
+        unusual_modes=unusual_modes,
+        wanted_gradients=wanted_gradients,
+    )
+)
+
+
 @with_short_calls
 class EagerForward(torch.autograd.Function):
     """`Forward` in PyTorch's older style of function, which `torch.func` cannot transform.
 
-    That style can keep `saved` without returning it. `Forward` alone makes a call 4 to 8% slower.
+    That style can keep `saved` without returning it.
     """
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, params: Tensor, settings: tuple[TensorPasses, Wanted]) -> Any:
-        passes, wanted = settings
-        ctx.passes = passes
-        y, saved = passes.forward(x, params, wanted)
-        remember(ctx, (x, params, saved))
-        enlist(ctx, passes)
-        return y
+    forward = staticmethod(eager.forward)
+    backward = staticmethod(never_compiled(eager.backward))
 
-    backward = staticmethod(Forward.backward)  # autograd ignores a surplus None among its results
+
+eager.record = EagerForward.record
 
 
 @with_short_calls

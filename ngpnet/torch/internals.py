@@ -11,12 +11,20 @@ from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
+from ngpnet._runtime.inspector import Inspector
+
 is_transformed = torch._C._are_functorch_transforms_active
 # `is_grads_batched=True` and `vectorize=True` use an older vmap than `torch.func`'s.
 is_grads_batched = torch._C._functorch.is_legacy_batchedtensor
 is_zero_tensor = Tensor._is_zerotensor  # has no memory; autograd makes them, as for `sgn`
 has_storage = torch._C._has_storage  # which the wrappers of either vmap and of `torch.func` lack
 _n_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+# What `is_eager` asks, for pyx/eager.pyx to ask with no Python frame.
+unusual_modes = is_transformed, _n_dispatch_modes, _is_jit_tracing
+forward_level = partial(getattr, forward_ad, "_current_level")
+inspector = Inspector(
+    getattr(Tensor, "__dlpack_c_exchange_api__", None), Tensor, torch.nn.Parameter, Tensor.is_neg
+)
 _MARKS_ONE_AT_A_TIME = torch.__version__.startswith(("2.4.", "2.5."))
 will_execute = torch._C._will_engine_execute_node
 backward_id = torch._C._current_graph_task_id  # of the backward call under way, or -1

@@ -14,7 +14,7 @@ from ngpnet._runtime.field import Field
 from ngpnet.errors import CudaError
 from ngpnet.model import Model
 from ngpnet.torch import native
-from ngpnet.torch.derivatives import evaluate, float32_params
+from ngpnet.torch.derivatives import eager, evaluate, float32_params
 from ngpnet.torch.internals import is_eager, params_of
 from ngpnet.torch.native import Config
 from ngpnet.torch.options import check_active_levels, check_third_order, lists_options, resolve
@@ -79,9 +79,16 @@ class Module(torch.nn.Module):
 
     def forward(self, x: Tensor, *, params: Tensor | None = None) -> Tensor:
         """Maps `[..., n_input_dims]` to `[..., n_output_dims]`, by default with its own weights."""
+        params = params_of(self) if params is None else params
+        if not is_dynamo_compiling():
+            y = eager.call_module(x, params, self._config, self._active_levels, self._third_order)
+            if y is not None:
+                return self._watched(y)
+        return self._convert_and_evaluate(x, params)
+
+    def _convert_and_evaluate(self, x: Tensor, params: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-        params = params_of(self) if params is None else params
         shape, device = x.shape, params.device
         if not shape or shape[-1] != self.n_input_dims:
             raise ValueError(
@@ -102,11 +109,14 @@ class Module(torch.nn.Module):
             passes = passes_for(
                 self._config, device, self._active_levels, self._third_order, x.dtype
             )
-            y = evaluate(x, params, passes)
-            watch = self.native_tcnn_module.flush_watch
-            if watch.calls_left:
-                watch.attach(y)
+            y = self._watched(evaluate(x, params, passes))
         return y if len(shape) == 2 else y.view(*shape[:-1], self.n_output_dims)
+
+    def _watched(self, y: Tensor) -> Tensor:
+        watch = self.native_tcnn_module.flush_watch
+        if watch.calls_left:
+            watch.attach(y)
+        return y
 
     @property
     def field(self) -> Field:
@@ -277,5 +287,5 @@ def _converted(x: Tensor, device: torch.device) -> Tensor:
         if x.device.type != "cpu":
             raise RuntimeError(f"x is on {x.device}, but the module is on {device}")
         if not torch.compiler.is_compiling():
-            warnings.warn(f"x is on the CPU, and each call copies it to {device}", stacklevel=5)
+            warnings.warn(f"x is on the CPU, and each call copies it to {device}", stacklevel=6)
     return x.to(device, x.dtype if x.dtype in INPUT_DTYPES else torch.float32)

@@ -1,4 +1,4 @@
-"""Scratch from PyTorch's allocator, taken so that batches of varying sizes reserve little more.
+"""Large scratch from PyTorch's allocator, taken so that varying batches reserve little more.
 
 The allocator keeps every block that it has made, and never joins two. So each record size would
 leave a block behind; and once another tensor has a piece of the largest, that is made again.
@@ -11,10 +11,9 @@ import torch
 from torch.cuda import is_current_stream_capturing
 
 from ngpnet._runtime.device import Stream
+from ngpnet._runtime.scratch import Scratch
 from ngpnet.rounding import floor_power_of_two, round_up
 from ngpnet.torch.internals import allocate, deallocate, enter_device, leave_device
-
-SMALL_BYTES = 2**25  # so much or less is taken like any tensor
 
 
 @dataclass
@@ -32,37 +31,25 @@ class _Block:
 _blocks: dict[tuple[int, int], _Block] = {}  # by the GPU and the stream that use it
 
 
-class Scratch:
-    """Of one GPU."""
-
+class TorchScratch(Scratch):
     def __init__(self, device: torch.device) -> None:
+        super().__init__(device.index, allocate, deallocate, enter_device, leave_device)
         self._device = device
         self._is_cached = torch.cuda.get_allocator_backend() == "native"
         self._lent: dict[int, _Block] = {}  # by address
 
-    def take(self, size: int, stream: int) -> int:
-        """An address for work on `stream`, which must be the current one, until `give_back`."""
-        earlier_device = enter_device(self._device.index)
-        try:
-            if size <= SMALL_BYTES:
-                return allocate(1 << (size - 1).bit_length(), stream)
-            # A captured graph has a pool of its own, which serves only the captured stream.
-            if not self._is_cached or is_current_stream_capturing():
-                return allocate(size, stream)
-            block = self._block_for(size, stream)
-            address = allocate(block.size, block.owner.handle)
-            self._lent[address] = block
-            return address
-        finally:
-            leave_device(earlier_device)
+    def take_large(self, size: int, stream: int) -> int:
+        # A captured graph has a pool of its own, which serves only the captured stream.
+        if not self._is_cached or is_current_stream_capturing():
+            return allocate(size, stream)
+        block = self._block_for(size, stream)
+        address = allocate(block.size, block.owner.handle)
+        self._lent[address] = block
+        return address
 
-    def give_back(self, address: int, stream: int) -> None:
-        """Once the work is enqueued."""
-        try:
-            if block := self._lent.pop(address, None):
-                block.owner.wait(stream)  # the allocator may wait only for that before it unmaps
-        finally:
-            deallocate(address)
+    def give_back_large(self, address: int, stream: int) -> None:
+        if block := self._lent.pop(address, None):
+            block.owner.wait(stream)  # the allocator may wait only for that before it unmaps
 
     def _block_for(self, size: int, stream: int) -> _Block:
         key = self._device.index, stream

@@ -3,17 +3,17 @@
 Left alone, each of our nodes would write a dense gradient, and autograd would add them. Instead,
 nodes that send theirs along the same edge add into one tensor, and all but the last return None.
 Autograd sees that tensor only when it is finished, and the graph has the shape that it would have.
+Nodes become peers by `enlist`, in pyx/eager.pyx.
 """
 
 from threading import Lock
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor
 
+from ngpnet._runtime.eager import has_peers
 from ngpnet.torch.internals import backward_id, is_eager, will_execute
-from ngpnet.torch.tensors import TensorPasses
 
 _lock = Lock()  # a node whose cotangents are None may run on another thread than its peers
 
@@ -37,20 +37,9 @@ class GradientSum:
             return total
 
 
-def enlist(node: Any, passes: TensorPasses) -> None:
-    """Makes a node, which is being recorded and whose second input is `params`, a peer."""
-    node.peers = peers = passes.recent_nodes
-    peers[ref(node, peers.pop)] = passes.stream()  # on which its backward will run
-
-
 def sum_for(node: Any) -> GradientSum | None:
     """For a running node whose `dparams` is wanted. It must then call the sum's `add`, once."""
-    peers = getattr(node, "peers", None)
-    if peers is None:
-        return None
-    if node.passes.recent_nodes is peers:
-        node.passes.recent_nodes = {}  # later calls belong to the next step
-    if len(peers) == 1 and not hasattr(node, "sums"):
+    if not has_peers(node):
         return None
     with _lock:
         sums: dict[int, GradientSum] = vars(node).setdefault("sums", {})

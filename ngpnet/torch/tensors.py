@@ -14,8 +14,8 @@ from ngpnet._runtime.tensors import TensorRunner
 from ngpnet.plan.request import Pass
 from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.wiring import lone_identity
-from ngpnet.torch.internals import is_zero_tensor, stream_getter
-from ngpnet.torch.scratch import Scratch
+from ngpnet.torch.internals import inspector, is_zero_tensor, stream_getter
+from ngpnet.torch.scratch import TorchScratch
 
 FEW_ROWS = 2**13
 INPUT_DTYPES = (float32, torch.float16, torch.bfloat16)  # which the kernels read as they are
@@ -45,19 +45,21 @@ class TensorPasses(TensorRunner):
     ) -> None:
         framework = SimpleNamespace(
             device=device,
+            gpu=device.index if device.type == "cuda" else -1,
             dtype=partial(getattr, torch),
             stream=stream_getter(device),
             empty=torch.empty,
             empty_like=torch.empty_like,
             new_dparams=torch.zeros_like if has_gaps else torch.empty_like,
-            is_zero_tensor=is_zero_tensor,
+            inspector=inspector,
             dense=dense,
-            scratch=Scratch(device) if device.type == "cuda" else None,
+            scratch=TorchScratch(device) if device.type == "cuda" else None,
             draw_seed=_draw_seed,
         )
         levels = level_count(active_levels)
         super().__init__(field._runner, field.spec, framework, levels, params_name, params_shape)
         self.recent_nodes: dict[Any, int | None] = {}  # see sums.py
+        self.saving_rows = cache(self.expect_backward)
 
     def expect_backward(self, dx: bool, dparams: bool) -> float:
         """Hears of a forward whose backward may want these. From how many rows should it save?"""
@@ -81,16 +83,12 @@ class FieldPasses(TensorPasses):
         self.field = field = field_for(config, device, input_dtype)
         super().__init__(field, device, "params", (field.n_params,), active_levels=active_levels)
         self.config, self.active_levels, self.third_order = config, active_levels, third_order
-        self._saving_rows: dict[Wanted, float] = {}  # by what the backward wants
         self._double_backwards: set[Wanted] = set()
 
     def expect_backward(self, dx: bool, dparams: bool) -> float:
-        rows = self._saving_rows.get((dx, dparams))
-        if rows is None:
-            rows = self._fewest_rows_to_save(dx)
-            # Where the batch chooses among variants, all are loaded now, so that no size compiles.
-            self.field.prepare(_first_order(rows, dx, dparams), wait=0 < rows < inf)
-            self._saving_rows[dx, dparams] = rows
+        rows = self._fewest_rows_to_save(dx)
+        # Where the batch chooses among variants, all are loaded now, so that no size compiles.
+        self.field.prepare(_first_order(rows, dx, dparams), wait=0 < rows < inf)
         return rows
 
     def expect_double_backward(self, wanted: Wanted) -> None:

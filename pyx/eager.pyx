@@ -1,0 +1,108 @@
+"""An eager call's way through PyTorch's autograd, compiled for the host's sake.
+
+Such a call is neither transformed nor traced. Its backward runs on another thread, which wakes with
+cold caches, so each Python frame and each of a tensor's attributes costs about a microsecond.
+Whatever is unusual goes on to ngpnet/torch/derivatives.py.
+"""
+
+cimport cython
+from cpython.weakref cimport PyWeakref_NewRef
+
+from ngpnet._runtime.dlpack cimport DLTensor
+from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code
+
+from ngpnet.dtypes import DLPACK_TYPES, FLOAT_TYPES
+
+cdef int FLOAT32 = type_code(DLPACK_TYPES["float32"][0], 32)
+
+
+@cython.final
+cdef class EagerCalls:
+    """`forward` and `backward` make an autograd function, whose `apply` must be set as `record`."""
+
+    cdef public object record
+    cdef Inspector inspector
+    cdef tuple unusual_modes
+    cdef object forward_level, is_grad_enabled, wanted_gradients, any_backward, passes_for, device
+    cdef dict input_dtypes  # by `type_code`
+
+    def __init__(self, framework):
+        """`framework` is as in ngpnet/torch/derivatives.py."""
+        self.inspector, self.is_grad_enabled = framework.inspector, framework.is_grad_enabled
+        self.unusual_modes, self.forward_level = framework.unusual_modes, framework.forward_level
+        self.wanted_gradients, self.any_backward = framework.wanted_gradients, framework.backward
+        self.passes_for, self.device = framework.passes_for, framework.device
+        self.input_dtypes = {}
+        for name in FLOAT_TYPES:
+            code, bits = DLPACK_TYPES[name]
+            self.input_dtypes[type_code(code, bits)] = framework.dtype(name)
+
+    def call_module(self, x, params, config, active_levels, third_order):
+        """`evaluate`, or None if the call is not eager or a tensor needs converting."""
+        cdef DLTensor of_x, of_params
+        if not self.is_eager():
+            return None
+        if not (self.inspector.is_plain(x, &of_x) and self.inspector.is_plain(params, &of_params)):
+            return None
+        dtype = self.input_dtypes.get(type_code(of_x.code, of_x.bits))
+        if dtype is None or type_code(of_params.code, of_params.bits) != FLOAT32:
+            return None
+        if of_x.ndim != 2 or gpu_of(&of_x) != gpu_of(&of_params):
+            return None
+        n, width = of_x.shape[0], of_x.shape[1]
+        device = self.device(gpu_of(&of_params))
+        passes = self.passes_for(config, device, active_levels, third_order, dtype)
+        return self.evaluate(x, params, passes, n) if width == passes.n_input_dims else None
+
+    cpdef evaluate(self, x, params, passes, n):
+        """The values at the `n` rows of `x`, with their derivatives."""
+        if self.is_grad_enabled():
+            dx, dparams = x.requires_grad, params.requires_grad
+            if dx or dparams:
+                wanted = True, n >= passes.saving_rows(dx, dparams)
+                return self.record(x, params, (passes, wanted))
+        return passes.forward(x, params, (True, False))[0]
+
+    def forward(self, node, x, params, tuple settings):
+        passes, wanted = settings
+        y, saved = passes.forward(x, params, wanted)
+        node.passes, node.to_save, node.materialize_grads = passes, (x, params, saved), False
+        enlist(node, passes)
+        return y
+
+    def backward(self, node, dy):
+        """Runs the pass itself, unless that must be recorded, or shared with another node."""
+        cdef DLTensor view
+        if self.is_grad_enabled() or not self.is_eager() or hasattr(node, "pair"):
+            return self.any_backward(node, dy)
+        cdef tuple wanted = node.needs_input_grad
+        if wanted[0] and wanted[1]:
+            wanted = self.wanted_gradients(node)
+        if not self.inspector.is_plain(dy, &view) or (wanted[1] and has_peers(node)):
+            return self.any_backward(node, dy)
+        x, params, saved = node.saved_tensors
+        dx, dparams = node.passes.backward(x, params, dy, saved, wanted[:2])
+        return dx, dparams, None
+
+    cdef bint is_eager(self) except -1:
+        """As in ngpnet/torch/internals.py."""
+        for is_active in self.unusual_modes:
+            if is_active():
+                return False
+        return self.forward_level() < 0
+
+
+cpdef enlist(node, passes):
+    """Makes a node, which is being recorded and whose second input is `params`, a peer."""
+    node.peers = peers = passes.recent_nodes
+    peers[PyWeakref_NewRef(node, peers.pop)] = passes.stream()  # on which its backward will run
+
+
+cpdef bint has_peers(node) except -1:
+    """Whether a running node may have to share its `dparams`; see ngpnet/torch/sums.py."""
+    peers = getattr(node, "peers", None)
+    if peers is None:
+        return False
+    if node.passes.recent_nodes is peers:
+        node.passes.recent_nodes = {}  # later calls belong to the next step
+    return len(peers) > 1 or hasattr(node, "sums")
