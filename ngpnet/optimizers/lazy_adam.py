@@ -4,7 +4,6 @@ Nothing here checks an address.
 """
 
 from collections.abc import Callable, Sequence
-from ctypes import addressof, c_char
 from functools import cache
 from struct import Struct
 from typing import Final
@@ -78,13 +77,13 @@ def update(
     Nothing changes if that at `found_inf` is not zero.
     """
     for first in range(0, len(tensors), TENSORS_PER_LAUNCH):
-        listed, n_chunks = bytearray(), 0
+        listed, n_chunks = b"", 0
         for tensor in tensors[first : first + TENSORS_PER_LAUNCH]:
             listed += _pack_tensor(*tensor, n_chunks)
             n_chunks += (tensor[_SIZE] + CHUNK - 1) // CHUNK
         listed += _SPARE * (TENSORS_PER_LAUNCH - len(listed) // len(_SPARE))
-        address = addressof(c_char.from_buffer(listed))
-        bindings = {Binding.N: n_chunks, _TENSORS: address, _SCALE: scale, _FOUND_INF: found_inf}
+        bindings: dict[Binding, int | bytes]
+        bindings = {Binding.N: n_chunks, _TENSORS: listed, _SCALE: scale, _FOUND_INF: found_inf}
         _program(device).run(bindings, stream)
 
 

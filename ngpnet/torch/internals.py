@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils._pytree import tree_map_only
 
 from ngpnet._runtime.inspector import Inspector
@@ -26,6 +31,7 @@ inspector = Inspector(
     getattr(Tensor, "__dlpack_c_exchange_api__", None), Tensor, torch.nn.Parameter, Tensor.is_neg
 )
 _MARKS_ONE_AT_A_TIME = torch.__version__.startswith(("2.4.", "2.5."))
+is_profiled = torch.autograd._profiler_enabled
 will_execute = torch._C._will_engine_execute_node
 backward_id = torch._C._current_graph_task_id  # of the backward call under way, or -1
 # Memory for a stream of the current GPU, without a tensor. A build without CUDA has none of these.
@@ -81,6 +87,27 @@ def mark_written(tensors: list[Tensor]) -> None:
 def accept_loss_scaling(optimizer: Any) -> Any:
     """Makes `GradScaler` hand its tensors to this optimizer or class, instead of reading them."""
     optimizer._step_supports_amp_scaling = True
+    return optimizer
+
+
+def with_short_steps(optimizer: Any) -> Any:
+    """Lets this class's `step` skip PyTorch's wrapper, unless a hook or the profiler would miss it.
+
+    The wrapper's two operators take as long as the rest of a small step.
+    """
+    bare, wrapped = optimizer.step, Optimizer.profile_hook_step(optimizer.step)
+
+    @never_compiled
+    @wraps(bare)
+    def step(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        has_own_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        has_hooks = has_own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        # PyTorch wraps a subclass's own `step`, and hooks must run once.
+        needs_wrapper = (has_hooks or is_profiled()) and type(self).step is step
+        return (wrapped if needs_wrapper else bare)(self, *arguments, **keywords)
+
+    optimizer.step = step
+    optimizer.step.hooked = True
     return optimizer
 
 
@@ -167,10 +194,10 @@ def never_compiled(backward: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @wraps(backward)
-    def guarded(*arguments: Any) -> Any:
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
-            return torch.compiler.disable(backward)(*arguments)
-        return backward(*arguments)
+            return torch.compiler.disable(backward)(*arguments, **keywords)
+        return backward(*arguments, **keywords)
 
     return guarded
 

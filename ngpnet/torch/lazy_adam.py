@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, float32, strided
 
 from ngpnet.optimizers import lazy_adam
-from ngpnet.torch.internals import accept_loss_scaling, mark_written, never_compiled, stream_getter
+from ngpnet.torch.internals import (
+    accept_loss_scaling,
+    is_profiled,
+    mark_written,
+    never_compiled,
+    stream_getter,
+    with_short_steps,
+)
 from ngpnet.torch.modules import live_modules
 
 Group = dict[str, Any]
@@ -18,6 +25,7 @@ _NETWORK_DEFAULTS = {"network_lr_factor": 1.0, "network_weight_decay": None}
 
 
 @accept_loss_scaling
+@with_short_steps
 class LazyAdam(torch.optim.Optimizer):
     """`torch.optim.AdamW` for float32 parameters, which skips elements whose gradient is zero.
 
@@ -64,6 +72,15 @@ class LazyAdam(torch.optim.Optimizer):
         self._steppers = {}
 
     @never_compiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's, which spends most of its time on a mark for the profiler."""
+        if is_profiled() or not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Enqueues one update, and returns what `closure` does."""
         loss = None
@@ -81,7 +98,7 @@ class LazyAdam(torch.optim.Optimizer):
                 if stepper is None or not stepper.serves(param, state):
                     stepper = self._steppers[id(param)] = _Stepper(param, state)
                 if stepper.device_name not in batches:
-                    batches[stepper.device_name] = _Batch(stepper.device)
+                    batches[stepper.device_name] = _Batch(stepper)
                 batches[stepper.device_name].add(stepper, gradient, group)
         for batch in batches.values():
             # `GradScaler` sets these two around its call.
@@ -95,6 +112,7 @@ class _Stepper:
     def __init__(self, param: Tensor, state: dict[str, Tensor]) -> None:
         _check_parameter(param)
         self.param, self.device, self.device_name = param, param.device, str(param.device)
+        self.stream = stream_getter(param.device)
         self.shape, self.strides = param.shape, param.stride()
         dense = torch.empty_like(param, device="meta")  # in the same order, as the state is
         self.dense_strides, self.is_row_major = dense.stride(), dense.is_contiguous()
@@ -147,10 +165,10 @@ class _Stepper:
 
 
 class _Batch:
-    """One step's work on one device."""
+    """One step's work on the device of its `first` parameter."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, first: _Stepper) -> None:
+        self.device, self.device_name, self.stream = first.device, first.device_name, first.stream
         self.tensors: list[lazy_adam.Tensor] = []
         self.params: list[Tensor] = []
         self.stand_ins: list[tuple[Tensor, Tensor]] = []  # weights with gaps, and dense copies
@@ -174,7 +192,7 @@ class _Batch:
 
     def run(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
         scaling = self._address(scale), self._address(found_inf)
-        lazy_adam.update(str(self.device), stream_getter(self.device)(), self.tensors, *scaling)
+        lazy_adam.update(self.device_name, self.stream(), self.tensors, *scaling)
         for weights, dense in self.stand_ins:
             weights.copy_(dense)
         mark_written(self.params)

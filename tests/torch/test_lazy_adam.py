@@ -7,6 +7,10 @@ import torch
 from torch.nn import Parameter
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ngpnet.torch import LazyAdam
 from tests.torch.subjects import make_module, points
@@ -173,8 +177,52 @@ def test_a_step_is_a_write_in_place_and_returns_its_closures_loss(device):
 
     with torch.no_grad():
         assert LazyAdam([param]).step(closure) == "loss"
+        assert LazyAdam([param]).step(closure=closure) == "loss"
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         pending.backward()
+
+
+class Overriding(LazyAdam):
+    def step(self):
+        return super().step()
+
+
+@pytest.mark.parametrize("kind", [LazyAdam, Overriding])
+@pytest.mark.parametrize(
+    "register, value_seen",
+    [
+        (LazyAdam.register_step_pre_hook, 0),
+        (LazyAdam.register_step_post_hook, -1),
+        (lambda _, hook: register_optimizer_step_pre_hook(hook), 0),
+        (lambda _, hook: register_optimizer_step_post_hook(hook), -1),
+    ],
+    ids=["before", "after", "before-any", "after-any"],
+)
+def test_each_kind_of_hook_runs_once_a_step(kind, register, value_seen):
+    param, seen = Parameter(torch.zeros(1)), []
+    optimizer, param.grad = kind([param], lr=1), torch.ones(1)
+    with register(optimizer, lambda *_: seen.append(param.item())):
+        optimizer.step()
+    assert seen == [pytest.approx(value_seen)]
+
+
+def test_the_profiler_sees_a_step_and_the_clearing_of_gradients():
+    optimizer = LazyAdam([Parameter(torch.zeros(1))])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        optimizer.zero_grad()
+        optimizer.step()
+    names = [event.name for event in profile.events() if event.name.startswith("Optimizer")]
+    assert names == ["Optimizer.zero_grad#LazyAdam.zero_grad", "Optimizer.step#LazyAdam.step"]
+
+
+def test_gradients_are_cleared_to_none_or_to_zeros():
+    params = [Parameter(torch.zeros(1)) for _ in range(3)]
+    optimizer = LazyAdam([{"params": params[:2]}, {"params": params[2:]}])
+    take_steps(optimizer, [0])
+    optimizer.zero_grad(set_to_none=False)
+    assert [param.grad.item() for param in params] == [0, 0, 0]
+    optimizer.zero_grad()
+    assert [param.grad for param in params] == [None] * 3
 
 
 @pytest.mark.backends("cuda")

@@ -1,0 +1,85 @@
+"""Plain tensors stay below Python, and every other kind still gets there."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ngpnet
+from tests.torch.subjects import make_module, points
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+ODD_FORMS = {
+    "subclass": lambda t: t.as_subclass(Subclass),
+    "negated": lambda t: (-t)._neg_view(),
+    "offset": lambda t: torch.cat([t[:1], t])[1:],
+    "strided": lambda t: torch.stack([t, -t], -1)[..., 0],
+}
+
+
+def results(module, x, params, dy):
+    x, params = x.detach().requires_grad_(), params.detach().requires_grad_()
+    y = module(x, params=params)
+    return y, *torch.autograd.grad(y, (x, params), dy)
+
+
+@pytest.mark.parametrize("form", ODD_FORMS)
+@pytest.mark.parametrize("name", ["x", "params", "dy"])
+def test_an_odd_tensor_gives_the_bits_of_a_plain_one(device, name, form):
+    module, dy = make_module(device), torch.randn(9, 2, device=device)
+    plain = {"x": points(device, 9), "params": module.params.detach(), "dy": dy}
+    odd = plain | {name: ODD_FORMS[form](plain[name])}
+    for ours, wanted in zip(results(module, **odd), results(module, **plain), strict=True):
+        assert wanted.any() and torch.equal(ours, wanted)
+
+
+def test_a_backward_checks_parameters_that_were_swapped_after_its_forward(device):
+    module = make_module(device)
+    y = module(points(device, 9))
+    module.params.data = module.params.data[:-1]
+    with pytest.raises(ValueError, match="params has shape"):
+        y.backward(torch.ones_like(y))
+
+
+def test_memory_that_is_not_aligned_is_refused():
+    x = torch.frombuffer(bytearray(32), dtype=torch.float32, count=6, offset=2).view(2, 3)
+    with pytest.raises(ValueError, match="not aligned"):
+        make_module("cpu")(x)
+
+
+def test_a_warning_about_a_conversion_points_at_the_modules_caller():
+    with pytest.warns(UserWarning, match="float64") as caught:
+        make_module("cpu").double()(points("cpu", 9))
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this PyTorch has no C table"
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_plain_call_and_its_backward_enter_few_of_our_python_functions(device, dtype):
+    module, x, dy = (
+        make_module(device),
+        points(device, 9).to(dtype),
+        torch.ones(9, 2, device=device),
+    )
+    package, entered = Path(ngpnet.__file__).parent, []
+
+    def note(frame, event, _):
+        if event == "call" and package in Path(frame.f_code.co_filename).parents:
+            entered.append(frame.f_code.co_name)
+
+    module(x).backward(dy)
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(note)
+        try:
+            module(x).backward(dy)
+        finally:
+            sys.setprofile(None)
+    # A CPU's stream comes from a lambda.
+    assert set(entered) - {"<lambda>"} == {"forward", "params_of", "_watched", "guarded"}
