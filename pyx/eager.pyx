@@ -103,6 +103,7 @@ cpdef bint has_peers(node) except -1:
     peers = getattr(node, "peers", None)
     if peers is None:
         return False
-    if node.passes.recent_nodes is peers:
-        node.passes.recent_nodes = {}  # later calls belong to the next step
+    passes = node.passes
+    if passes.recent_nodes is peers:
+        passes.recent_nodes = {}  # later calls belong to the next step
     return len(peers) > 1 or hasattr(node, "sums")

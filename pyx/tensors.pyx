@@ -6,21 +6,16 @@ It is compiled for the host's sake, and knows the framework only through Python 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
+from ngpnet._runtime.allocator cimport Allocator, Shape, as_tuple
 from ngpnet._runtime.call cimport Call, begin_call, require
-from ngpnet._runtime.dlpack cimport MOST_AXES, DLTensor
+from ngpnet._runtime.dlpack cimport DLTensor
 from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code
 from ngpnet._runtime.program cimport TILE_ROWS, aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
-from ngpnet._runtime.scratch cimport Scratch
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet.dtypes import DLPACK_TYPES
 from ngpnet.plan.program import Binding
-
-
-cdef struct Shape:
-    int ndim
-    int64_t sizes[MOST_AXES]
 
 
 @cython.final
@@ -43,21 +38,25 @@ cdef class TensorRunner:
 
     cdef FieldRunner runner
     cdef Inspector inspector
-    cdef Scratch scratch
+    cdef Allocator allocator
     cdef readonly tuple params_shape
     cdef readonly object device, n_input_dims, n_output_dims, input_dtype, output_dtype, stream
-    cdef object empty, empty_like, new_dparams, dense, draw_seed
+    cdef object dense, draw_seed
     cdef dict names, dtypes  # by binding
     cdef int type_codes[BIND_COUNT]
-    cdef int gpu
+    cdef bint has_gaps
     cdef int64_t level_count, saved_fixed, saved_per_row
 
     def __init__(
         self, FieldRunner runner, spec, framework, int64_t level_count, str params_name,
-        tuple params_shape,
+        tuple params_shape, bint has_gaps,
     ):
-        """`spec` is the runner's `FieldSpec`, and `params_shape` that of one field."""
+        """`spec` is the runner's `FieldSpec`, and `params_shape` that of one field.
+
+        `has_gaps` says that no pass writes all of `dparams`.
+        """
         self.runner, self.level_count, self.params_shape = runner, level_count, params_shape
+        self.has_gaps = has_gaps
         self.n_input_dims, self.n_output_dims = spec.layout.n_input_dims, spec.layout.n_output_dims
         types = {binding: buffer.dtype for binding, buffer in runner.declared.items()}
         types[Binding.SAVED] = "uint8"
@@ -69,10 +68,8 @@ cdef class TensorRunner:
             self.names[int(binding)] = binding.name.lower().replace("params", params_name)
         self.input_dtype, self.output_dtype = self.dtypes[BIND_X], self.dtypes[BIND_Y]
 
-        self.device, self.gpu, self.stream = framework.device, framework.gpu, framework.stream
-        self.inspector, self.dense = framework.inspector, framework.dense
-        self.empty, self.empty_like = framework.empty, framework.empty_like
-        self.new_dparams, self.scratch = framework.new_dparams, framework.scratch
+        self.device, self.stream, self.dense = framework.device, framework.stream, framework.dense
+        self.inspector, self.allocator = framework.inspector, framework.allocator
         if any([grid.stochastic for grid in spec.layout.encoding.grids]):
             self.draw_seed = framework.draw_seed
         self.saved_fixed = runner.saved_bytes(1, 1)
@@ -117,8 +114,8 @@ cdef class TensorRunner:
         u=None, v=None,
     ):
         given = self.begin(x)
-        x = self.bind(given, BIND_X, x)
-        params = self.bind(given, BIND_PARAMS, params)
+        self.bind(given, BIND_X, x)
+        self.bind(given, BIND_PARAMS, params)
         self.bind(given, BIND_DY, dy)
         self.bind(given, BIND_DY_TANGENT, dy_tangent)
         self.bind(given, BIND_DDX, ddx)
@@ -128,9 +125,12 @@ cdef class TensorRunner:
         self.bind(given, BIND_SAVED, saved)
         given.bindings[BIND_ACCUMULATE] = dparams is not None
         if dparams is None and wanted[1]:
-            dparams = self.new_dparams(params)
-        dparams = self.bind(given, BIND_DPARAMS, dparams)
-        dx = self.bind(given, BIND_DX, self.empty_like(x)) if wanted[0] else None
+            dparams = self.new_result(given, BIND_DPARAMS)
+            if self.has_gaps:
+                dparams.zero_()
+        else:
+            dparams = self.bind(given, BIND_DPARAMS, dparams)
+        dx = self.new_result(given, BIND_DX) if wanted[0] else None
         ddy = self.new_result(given, BIND_DDY) if kind != BACKWARD and wanted[2] else None
         if self.draw_seed is not None and kind == BACKWARD and given.bindings[BIND_DPARAMS]:
             seed = self.draw_seed(self.device)
@@ -158,7 +158,7 @@ cdef class TensorRunner:
         return shape
 
     cdef bint matches(self, const DLTensor* view, const Shape* shape, int binding) noexcept:
-        if view.ndim != shape.ndim or gpu_of(view) != self.gpu:
+        if view.ndim != shape.ndim or gpu_of(view) != self.allocator.gpu:
             return False
         for axis in range(shape.ndim):
             if view.shape[axis] != shape.sizes[axis]:
@@ -167,8 +167,7 @@ cdef class TensorRunner:
 
     cdef object new_result(self, Arguments given, int binding):
         cdef Shape shape = self.shape_of(given, binding)
-        result = self.empty(*as_tuple(&shape), dtype=self.dtypes[binding], device=self.device)
-        return self.bind(given, binding, result)
+        return self.bind(given, binding, self.allocator.new_tensor(&shape, self.dtypes[binding]))
 
     # ---- Pointers
 
@@ -196,7 +195,7 @@ cdef class TensorRunner:
             given.bindings[binding] = <size_t>view.data
             return tensor
         name, dtype = self.names[binding], self.dtypes[binding]
-        tensor = self.dense(name, tensor, as_tuple(&shape), dtype, self.device)
+        tensor = self.dense(name, tensor, as_tuple(shape.sizes, shape.ndim), dtype, self.device)
         given.copies = [*(given.copies or ()), tensor]
         if binding == BIND_SAVED:
             given.bindings[binding] = tensor.data_ptr()
@@ -213,19 +212,15 @@ cdef class TensorRunner:
             require(Binding(missing).name.lower(), 0, True)
         bindings[BIND_SAVED] = aligned(bindings[BIND_SAVED]) if self.saved_fixed else 0
         cdef size_t size = self.runner.scratch_bytes(kind, bindings)
-        if size == 0 or self.scratch is None:
+        if size == 0 or self.allocator.gpu < 0:
             return self.runner.run_pass(given.call, kind, bindings, None)
-        workspace = self.scratch.take(size, given.call.stream_owner)
+        workspace = self.allocator.take_scratch(size, given.call.stream_owner)
         try:
             return self.runner.run_pass(given.call, kind, bindings, workspace)
         finally:
-            self.scratch.give_back(workspace, size, given.call.stream_owner)
+            self.allocator.give_back(workspace, size, given.call.stream_owner)
 
 
 cdef inline void append(Shape* shape, int64_t size) noexcept:
     shape.sizes[shape.ndim] = size
     shape.ndim += 1
-
-
-cdef tuple as_tuple(const Shape* shape):
-    return tuple([shape.sizes[axis] for axis in range(shape.ndim)])

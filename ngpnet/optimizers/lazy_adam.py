@@ -18,7 +18,8 @@ from ngpnet.plan.source import make_launch, struct
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 4
 CHUNK = 4096  # elements for a block; a row is one of these
-TENSORS_PER_LAUNCH = 32  # a power of two, whose descriptions fit a kernel's parameters
+# Powers of two. The longer list fills a kernel's parameters, and takes twice as long to launch.
+FEW_TENSORS, TENSORS_PER_LAUNCH = 4, 32
 
 # Where a call puts its buffers.
 _TENSORS, _SCALE, _FOUND_INF = Binding.OPTIMIZER, Binding.LOSS, Binding.STATE
@@ -49,7 +50,6 @@ _pack_tensor = _packer(
     "weights gradients first_moments second_moments counts size n_network settings first_chunk",
 )
 _SPARE = _pack_tensor(0, 0, 0, 0, 0, 0, 0, b"", 2**64 - 1)
-_LIST_BYTES = TENSORS_PER_LAUNCH * len(_SPARE)
 
 
 def pack_settings(
@@ -76,25 +76,26 @@ def update(
 
     Nothing changes if that at `found_inf` is not zero.
     """
-    for first in range(0, len(tensors), TENSORS_PER_LAUNCH):
+    per_launch = FEW_TENSORS if len(tensors) <= FEW_TENSORS else TENSORS_PER_LAUNCH
+    for first in range(0, len(tensors), per_launch):
         listed, n_chunks = b"", 0
-        for tensor in tensors[first : first + TENSORS_PER_LAUNCH]:
+        for tensor in tensors[first : first + per_launch]:
             listed += _pack_tensor(*tensor, n_chunks)
             n_chunks += (tensor[_SIZE] + CHUNK - 1) // CHUNK
-        listed += _SPARE * (TENSORS_PER_LAUNCH - len(listed) // len(_SPARE))
+        listed += _SPARE * (per_launch - len(listed) // len(_SPARE))
         bindings: dict[Binding, int | bytes]
         bindings = {Binding.N: n_chunks, _TENSORS: listed, _SCALE: scale, _FOUND_INF: found_inf}
-        _program(device).run(bindings, stream)
+        _program(device, per_launch).run(bindings, stream)
 
 
-def plan_lazy_update() -> Plan:
-    """Sizes and settings are arguments, so all models share one kernel."""
+def plan_lazy_update(n_tensors: int) -> Plan:
+    """Sizes and settings are arguments, so models share their kernel."""
     launch = make_launch(
         "optimizer/lazy_update",
         "LazyUpdate",
-        struct("Config", threads=THREADS, chunk=CHUNK, n_tensors=TENSORS_PER_LAUNCH),
+        struct("Config", threads=THREADS, chunk=CHUNK, n_tensors=n_tensors),
         {"scaling.scale": Argument(_SCALE), "scaling.found_inf": Argument(_FOUND_INF)},
-        host_array=("tensors", _TENSORS, _LIST_BYTES),
+        host_array=("tensors", _TENSORS, n_tensors * len(_SPARE)),
         threads=THREADS,
         blocks=Blocks(per_group=1, group_rows=1),
         blocks_per_multiprocessor=BLOCKS_PER_MULTIPROCESSOR,
@@ -103,11 +104,11 @@ def plan_lazy_update() -> Plan:
 
 
 @cache
-def _program(device: str) -> Program:
+def _program(device: str, n_tensors: int) -> Program:
     runner = Runner(
         device,
-        lambda limits, _: plan_lazy_update(),
-        lambda _: CpuLazyUpdate(TENSORS_PER_LAUNCH, (_TENSORS, _SCALE, _FOUND_INF)),
+        lambda limits, _: plan_lazy_update(n_tensors),
+        lambda _: CpuLazyUpdate(n_tensors, (_TENSORS, _SCALE, _FOUND_INF)),
         {},
     )
     return runner.prepare([None])[0]

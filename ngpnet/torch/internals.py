@@ -47,6 +47,11 @@ allocate, deallocate, enter_device, leave_device = (
 )
 
 
+def empty_strided_on(device: torch.device) -> Callable[..., Tensor]:
+    """What compiled code allocates with. It skips the dispatcher, and uses the current GPU."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
 def is_traced() -> bool:
     """Whether something records or replaces operators, and so would miss a pointer call."""
     return _n_dispatch_modes() > 0 or _is_jit_tracing()

@@ -17,11 +17,11 @@ from ngpnet.config.keys import Keys
 from ngpnet.config.networks import DEFAULT_SHARPNESS, OTYPES
 from ngpnet.layout.initial import fill_initial
 from ngpnet.rounding import to_float32
+from ngpnet.torch.allocators import forget_sizes
 from ngpnet.torch.derivatives import Backward, evaluate, float32_params
 from ngpnet.torch.flushing import FlushWatch
 from ngpnet.torch.internals import apply, never_compiled
 from ngpnet.torch.options import Options, resolve
-from ngpnet.torch.scratch import forget_sizes
 from ngpnet.torch.tensors import FieldPasses, Tensors, field_for, passes_for
 
 Config = Mapping[str, Any]

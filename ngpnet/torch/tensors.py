@@ -14,8 +14,8 @@ from ngpnet._runtime.tensors import TensorRunner
 from ngpnet.plan.request import Pass
 from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.wiring import lone_identity
+from ngpnet.torch.allocators import allocator_for
 from ngpnet.torch.internals import inspector, is_zero_tensor, stream_getter
-from ngpnet.torch.scratch import TorchScratch
 
 FEW_ROWS = 2**13
 INPUT_DTYPES = (float32, torch.float16, torch.bfloat16)  # which the kernels read as they are
@@ -28,7 +28,7 @@ Wanted = tuple[bool, ...]  # which of a pass's results to compute
 class TensorPasses(TensorRunner):
     """Runs fields of one kind on one device, and carries the settings of a call into its backward.
 
-    `field` is a `Field` or a `HashSample`. `has_gaps` says that no pass writes all of `dparams`.
+    `field` is a `Field` or a `HashSample`.
     """
 
     third_order = "raise"
@@ -45,19 +45,17 @@ class TensorPasses(TensorRunner):
     ) -> None:
         framework = SimpleNamespace(
             device=device,
-            gpu=device.index if device.type == "cuda" else -1,
             dtype=partial(getattr, torch),
             stream=stream_getter(device),
-            empty=torch.empty,
-            empty_like=torch.empty_like,
-            new_dparams=torch.zeros_like if has_gaps else torch.empty_like,
+            allocator=allocator_for(device),
             inspector=inspector,
             dense=dense,
-            scratch=TorchScratch(device) if device.type == "cuda" else None,
             draw_seed=_draw_seed,
         )
         levels = level_count(active_levels)
-        super().__init__(field._runner, field.spec, framework, levels, params_name, params_shape)
+        super().__init__(
+            field._runner, field.spec, framework, levels, params_name, params_shape, has_gaps
+        )
         self.recent_nodes: dict[Any, int | None] = {}  # see sums.py
         self.saving_rows = cache(self.expect_backward)
 

@@ -7,7 +7,7 @@ import torch
 
 import ngpnet.torch as tcnn
 from ngpnet import Pass
-from ngpnet._runtime.scratch import SMALL_BYTES
+from ngpnet._runtime.allocator import SMALL_BYTES
 from tests.torch.subjects import assert_close, make_module, points
 
 pytestmark = pytest.mark.backends("cuda")

@@ -1,11 +1,13 @@
 from collections.abc import Callable
+from typing import Any
 
 SMALL_BYTES: int
 
-class Scratch:
+class Allocator:
     def __init__(
         self,
         gpu: int,
+        empty_strided: Callable[[tuple[int, ...], tuple[int, ...], Any], Any],
         allocate: Callable[[int, int], int],
         deallocate: Callable[[int], None],
         enter_device: Callable[[int], int],

@@ -1,19 +1,26 @@
-"""Large scratch from PyTorch's allocator, taken so that varying batches reserve little more.
+"""PyTorch's memory. Large scratch is taken so that batches of varying sizes reserve little more.
 
-The allocator keeps every block that it has made, and never joins two. So each record size would
+Its allocator keeps every block that it has made, and never joins two. So each record size would
 leave a block behind; and once another tensor has a piece of the largest, that is made again.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.cuda import is_current_stream_capturing
 
+from ngpnet._runtime.allocator import Allocator
 from ngpnet._runtime.device import Stream
-from ngpnet._runtime.scratch import Scratch
 from ngpnet.rounding import floor_power_of_two, round_up
-from ngpnet.torch.internals import allocate, deallocate, enter_device, leave_device
+from ngpnet.torch.internals import (
+    allocate,
+    deallocate,
+    empty_strided_on,
+    enter_device,
+    leave_device,
+)
 
 
 @dataclass
@@ -31,9 +38,14 @@ class _Block:
 _blocks: dict[tuple[int, int], _Block] = {}  # by the GPU and the stream that use it
 
 
-class TorchScratch(Scratch):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device.index, allocate, deallocate, enter_device, leave_device)
+def allocator_for(device: torch.device) -> Allocator:
+    functions = empty_strided_on(device), allocate, deallocate, enter_device, leave_device
+    return _GpuAllocator(device, *functions) if device.type == "cuda" else Allocator(-1, *functions)
+
+
+class _GpuAllocator(Allocator):
+    def __init__(self, device: torch.device, *functions: Any) -> None:
+        super().__init__(device.index, *functions)
         self._device = device
         self._is_cached = torch.cuda.get_allocator_backend() == "native"
         self._lent: dict[int, _Block] = {}  # by address
