@@ -9,11 +9,11 @@ cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
 from ngpnet._runtime.dlpack cimport DLTensor
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code
+from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
 
-from ngpnet.dtypes import DLPACK_TYPES, FLOAT_TYPES
+from ngpnet.dtypes import FLOAT_TYPES
 
-cdef int FLOAT32 = type_code(DLPACK_TYPES["float32"][0], 32)
+cdef int FLOAT32 = type_code_named("float32")
 
 
 @cython.final
@@ -24,7 +24,7 @@ cdef class EagerCalls:
     cdef Inspector inspector
     cdef tuple unusual_modes
     cdef object forward_level, is_grad_enabled, wanted_gradients, any_backward, passes_for, device
-    cdef dict input_dtypes  # by `type_code`
+    cdef dict input_dtypes  # by type code
 
     def __init__(self, framework):
         """`framework` is as in ngpnet/torch/derivatives.py."""
@@ -32,10 +32,7 @@ cdef class EagerCalls:
         self.unusual_modes, self.forward_level = framework.unusual_modes, framework.forward_level
         self.wanted_gradients, self.any_backward = framework.wanted_gradients, framework.backward
         self.passes_for, self.device = framework.passes_for, framework.device
-        self.input_dtypes = {}
-        for name in FLOAT_TYPES:
-            code, bits = DLPACK_TYPES[name]
-            self.input_dtypes[type_code(code, bits)] = framework.dtype(name)
+        self.input_dtypes = {type_code_named(name): framework.dtype(name) for name in FLOAT_TYPES}
 
     def call_module(self, x, params, config, active_levels, third_order):
         """`evaluate`, or None if the call is not eager or a tensor needs converting."""
@@ -44,8 +41,8 @@ cdef class EagerCalls:
             return None
         if not (self.inspector.is_plain(x, &of_x) and self.inspector.is_plain(params, &of_params)):
             return None
-        dtype = self.input_dtypes.get(type_code(of_x.code, of_x.bits))
-        if dtype is None or type_code(of_params.code, of_params.bits) != FLOAT32:
+        dtype = self.input_dtypes.get(type_code_of(&of_x))
+        if dtype is None or type_code_of(&of_params) != FLOAT32:
             return None
         if of_x.ndim != 2 or gpu_of(&of_x) != gpu_of(&of_params):
             return None

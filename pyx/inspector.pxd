@@ -8,8 +8,11 @@ cdef class Inspector:
     cdef bint is_plain(self, tensor, DLTensor* view) except -1
 
 
-cdef inline int type_code(int code, int bits) noexcept:
-    return code << 8 | bits
+cdef int type_code_named(str dtype) except -1
+
+
+cdef inline int type_code_of(const DLTensor* view) noexcept:
+    return view.code << 8 | view.bits
 
 
 cdef inline int gpu_of(const DLTensor* view) noexcept:

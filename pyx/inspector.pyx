@@ -10,6 +10,8 @@ from libc.stdint cimport int64_t
 
 from ngpnet._runtime.dlpack cimport DL_CPU, DLPackExchangeAPI
 
+from ngpnet.dtypes import DLPACK_TYPES
+
 cdef const char* CAPSULE_NAME = "dlpack_exchange_api"
 
 
@@ -40,6 +42,12 @@ cdef class Inspector:
             return False
         view.data, view.byte_offset = <char*>view.data + view.byte_offset, 0
         return is_row_major(view) and <size_t>view.data & (view.bits // 8 - 1) == 0
+
+
+cdef int type_code_named(str dtype) except -1:
+    cdef DLTensor view
+    view.code, view.bits = DLPACK_TYPES[dtype]
+    return type_code_of(&view)
 
 
 cdef bint is_row_major(const DLTensor* view) noexcept:

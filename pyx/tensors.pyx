@@ -9,12 +9,11 @@ from libc.stdint cimport int64_t, uint64_t
 from ngpnet._runtime.allocator cimport Allocator, Shape, as_tuple
 from ngpnet._runtime.call cimport Call, begin_call, require
 from ngpnet._runtime.dlpack cimport DLTensor
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code
+from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
 from ngpnet._runtime.program cimport TILE_ROWS, aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
 from ngpnet._runtime.bindings cimport *
 
-from ngpnet.dtypes import DLPACK_TYPES
 from ngpnet.plan.program import Binding
 
 
@@ -26,7 +25,7 @@ cdef class Arguments:
     cdef Call call
     cdef uint64_t bindings[BIND_COUNT]
     cdef bint has_fields_axis
-    cdef list copies  # of odd tensors, which must last until the work is enqueued
+    cdef list copies  # of tensors that were not plain; they must last until the work is enqueued
 
 
 cdef class TensorRunner:
@@ -62,8 +61,7 @@ cdef class TensorRunner:
         types[Binding.SAVED] = "uint8"
         self.names, self.dtypes = {}, {}
         for binding, dtype in types.items():
-            code, bits = DLPACK_TYPES[dtype]
-            self.type_codes[<int>binding] = type_code(code, bits)
+            self.type_codes[<int>binding] = type_code_named(dtype)
             self.dtypes[int(binding)] = framework.dtype(dtype)
             self.names[int(binding)] = binding.name.lower().replace("params", params_name)
         self.input_dtype, self.output_dtype = self.dtypes[BIND_X], self.dtypes[BIND_Y]
@@ -163,11 +161,13 @@ cdef class TensorRunner:
         for axis in range(shape.ndim):
             if view.shape[axis] != shape.sizes[axis]:
                 return False
-        return type_code(view.code, view.bits) == self.type_codes[binding]
+        return type_code_of(view) == self.type_codes[binding]
 
     cdef object new_result(self, Arguments given, int binding):
         cdef Shape shape = self.shape_of(given, binding)
-        return self.bind(given, binding, self.allocator.new_tensor(&shape, self.dtypes[binding]))
+        result = self.allocator.new_tensor(&shape, self.dtypes[binding])
+        given.bindings[binding] = result.data_ptr()  # null if it is empty
+        return result
 
     # ---- Pointers
 
@@ -186,7 +186,7 @@ cdef class TensorRunner:
         return given
 
     cdef object bind(self, Arguments given, int binding, tensor):
-        """Returns `tensor` in the form that its pointer promises. An odd one goes to Python."""
+        """Returns `tensor` in the form that its pointer promises. Python converts or refuses it."""
         if tensor is None:
             return None
         cdef Shape shape = self.shape_of(given, binding)

@@ -80,11 +80,14 @@ class Module(torch.nn.Module):
     def forward(self, x: Tensor, *, params: Tensor | None = None) -> Tensor:
         """Maps `[..., n_input_dims]` to `[..., n_output_dims]`, by default with its own weights."""
         params = params_of(self) if params is None else params
+        y: Tensor | None = None
         if not is_dynamo_compiling():
             y = eager.call_module(x, params, self._config, self._active_levels, self._third_order)
-            if y is not None:
-                return self._watched(y)
-        return self._convert_and_evaluate(x, params)
+        if y is None:
+            return self._convert_and_evaluate(x, params)
+        if self.native_tcnn_module.flush_watch.calls_left:
+            self.native_tcnn_module.flush_watch.attach(y)
+        return y
 
     def _convert_and_evaluate(self, x: Tensor, params: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
@@ -109,14 +112,9 @@ class Module(torch.nn.Module):
             passes = passes_for(
                 self._config, device, self._active_levels, self._third_order, x.dtype
             )
-            y = self._watched(evaluate(x, params, passes))
+            y = evaluate(x, params, passes)
+            self.native_tcnn_module.flush_watch.attach(y)
         return y if len(shape) == 2 else y.view(*shape[:-1], self.n_output_dims)
-
-    def _watched(self, y: Tensor) -> Tensor:
-        watch = self.native_tcnn_module.flush_watch
-        if watch.calls_left:
-            watch.attach(y)
-        return y
 
     @property
     def field(self) -> Field:

@@ -120,8 +120,7 @@ class Module:
     def differentiable_fwd(self, input: Tensor, params: Tensor, /) -> Any:
         """`fwd`'s output, recorded by autograd."""
         y = evaluate(input.float(), float32_params(params), self._passes(params))
-        if self.flush_watch.calls_left:
-            self.flush_watch.attach(y)
+        self.flush_watch.attach(y)
         return y
 
     @never_compiled
