@@ -39,6 +39,8 @@ def host(library: Any, device: str) -> Figures:
     batch = SHAPES["small"].draw(0, device)
     ours, nothing = Backward(SHAPES["small"].module(library)), Backward(Nothing(device))
     narrow = batch._replace(dy=batch.dy[:, :1].contiguous())
+    # Or this variant would still be compiling in the background, and taking the GIL.
+    ours(batch._replace(x=batch.x.clone().requires_grad_()))
 
     def microseconds(call: Callable[[], object]) -> float:
         return _seconds(lambda: [call() is None for _ in range(N_CALLS)], device) / N_CALLS * 1e6

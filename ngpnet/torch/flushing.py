@@ -29,7 +29,7 @@ class FlushWatch:
 
     def attach(self, y: Tensor) -> None:
         """Looks at the gradients that reach `y`, which `evaluate` has just returned."""
-        if not self.calls_left or y.grad_fn is None or not is_eager():
+        if y.grad_fn is None or not is_eager():
             return
         expects_zeros = False
 

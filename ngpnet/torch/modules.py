@@ -85,8 +85,8 @@ class Module(torch.nn.Module):
             y = eager.call_module(x, params, self._config, self._active_levels, self._third_order)
         if y is None:
             return self._convert_and_evaluate(x, params)
-        if self.native_tcnn_module.flush_watch.calls_left:
-            self.native_tcnn_module.flush_watch.attach(y)
+        if (watch := self.native_tcnn_module.flush_watch).calls_left:
+            watch.attach(y)
         return y
 
     def _convert_and_evaluate(self, x: Tensor, params: Tensor) -> Tensor:
@@ -113,7 +113,8 @@ class Module(torch.nn.Module):
                 self._config, device, self._active_levels, self._third_order, x.dtype
             )
             y = evaluate(x, params, passes)
-            self.native_tcnn_module.flush_watch.attach(y)
+            if (watch := self.native_tcnn_module.flush_watch).calls_left:
+                watch.attach(y)
         return y if len(shape) == 2 else y.view(*shape[:-1], self.n_output_dims)
 
     @property

@@ -120,7 +120,8 @@ class Module:
     def differentiable_fwd(self, input: Tensor, params: Tensor, /) -> Any:
         """`fwd`'s output, recorded by autograd."""
         y = evaluate(input.float(), float32_params(params), self._passes(params))
-        self.flush_watch.attach(y)
+        if self.flush_watch.calls_left:
+            self.flush_watch.attach(y)
         return y
 
     @never_compiled

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ngpnet
-from tests.torch.subjects import make_module, points
+from tests.torch.subjects import assert_close, expected, make_module, points
 
 
 class Subclass(torch.Tensor):
@@ -36,6 +38,20 @@ def test_an_odd_tensor_gives_the_bits_of_a_plain_one(device, name, form):
     odd = plain | {name: ODD_FORMS[form](plain[name])}
     for ours, wanted in zip(results(module, **odd), results(module, **plain), strict=True):
         assert wanted.any() and torch.equal(ours, wanted)
+
+
+def test_the_backward_of_an_eager_call_can_be_traced_or_given_a_tangent(device):
+    module, x = make_module(device), points(device, 9)
+    y, (first, second) = module(x), torch.randn(2, 9, 2, device=device)
+    wanted = expected("backward", x, module.params, second)[1]
+
+    def gradient(dy):
+        return torch.autograd.grad(y, module.params, dy, retain_graph=True)[0]
+
+    assert_close(make_fx(gradient)(first)(second), wanted)
+    with forward_ad.dual_level():
+        dual = gradient(forward_ad.make_dual(first, second.clone()))
+        assert_close(forward_ad.unpack_dual(dual).tangent, wanted)
 
 
 def test_a_backward_checks_parameters_that_were_swapped_after_its_forward(device):

@@ -36,6 +36,11 @@ def test_one_pass_serves_both_losses_each_time(device, monkeypatch):
     assert passes == ["double_backward(dy ddx dy_tangent) -> dx dparams"] * 2
 
 
+def test_both_losses_reach_the_input_when_it_alone_is_asked_for(device):
+    losses = Losses(device)
+    assert_close(grad(losses.total(), losses.x), losses.of_both[:1])
+
+
 def test_the_losses_may_go_back_separately(device):
     losses = Losses(device)
     assert_close(grad(losses.on_gradient, losses.inputs), losses.of_gradient)
