@@ -19,6 +19,7 @@ from ngpnet.plan.program import Binding
 
 @cython.final
 @cython.freelist(4)
+@cython.internal
 cdef class Arguments:
     """Of one pass."""
 
