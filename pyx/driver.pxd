@@ -69,3 +69,5 @@ cdef extern from "driver_table.h" nogil:
         Status (*event_destroy)(Handle event) nogil
         Status (*event_record)(Handle event, Handle stream) nogil
         Status (*event_query)(Handle event) nogil
+
+        Status (*graph_launch)(Handle executable, Handle stream) nogil  # the rest is for replay.h

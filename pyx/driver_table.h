@@ -1,4 +1,4 @@
-/* Every driver function that ngpnet calls, with its CUDA 12.0 signature, so that building needs no toolkit.
+/* Every driver function that ngpnet calls, with its CUDA 12.3 signature, so that building needs no toolkit.
  * Each device holds one table. The comments name the functions that ngpnet/jit/gpu.py puts there, in this order;
  * the test suite's emulator puts host functions there instead. */
 #ifndef NGPNET_DRIVER_TABLE_H
@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 typedef int Status;       /* CUresult */
-typedef void* Handle;     /* a context, module, function, pool, stream or event */
+typedef void* Handle;     /* a context, module, function, pool, stream, event, graph or node */
 typedef uint64_t Address; /* CUdeviceptr */
 
 enum {
@@ -25,7 +25,10 @@ enum {
   POINTER_DEVICE_ORDINAL = 9,
   EVENT_DISABLE_TIMING = 2,
   STREAM_NON_BLOCKING = 1,
-  CAPTURE_MODE_RELAXED = 2
+  STREAM_PER_THREAD = 2,
+  CAPTURE_MODE_RELAXED = 2,
+  PORT_PROGRAMMATIC = 1,
+  EDGE_PROGRAMMATIC = 1
 };
 
 typedef struct LaunchAttribute {
@@ -44,6 +47,20 @@ typedef struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned n_attributes;
 } LaunchConfig;
+
+typedef struct KernelNode {
+  Handle function;
+  unsigned blocks[3];
+  unsigned threads[3];
+  unsigned shared_bytes;
+  void** arguments;
+  void** extra;
+  Handle kernel, context; /* null, since there is a function */
+} KernelNode;
+
+typedef struct GraphEdge {
+  unsigned char from_port, to_port, type, reserved[5];
+} GraphEdge;
 
 typedef struct PoolProperties {
   int allocation_type; /* 1: pinned */
@@ -93,6 +110,18 @@ typedef struct DriverTable {
   Status (*event_destroy)(Handle event);                 /* cuEventDestroy */
   Status (*event_record)(Handle event, Handle stream);   /* cuEventRecord */
   Status (*event_query)(Handle event);                   /* cuEventQuery */
+
+  /* These are null if the driver is older than 12.3, since its graphs cannot start a kernel early. */
+  Status (*graph_create)(Handle* graph, unsigned flags); /* cuGraphCreate */
+  Status (*graph_destroy)(Handle graph);                 /* cuGraphDestroy */
+  Status (*graph_add_kernel)(Handle* node, Handle graph, const Handle* after, size_t count,
+                             const KernelNode* kernel); /* cuGraphAddKernelNode */
+  Status (*graph_add_edges)(Handle graph, const Handle* from, const Handle* to, const GraphEdge* edges,
+                            size_t count);                                       /* cuGraphAddDependencies */
+  Status (*graph_instantiate)(Handle* executable, Handle graph, uint64_t flags); /* cuGraphInstantiateWithFlags */
+  Status (*graph_executable_destroy)(Handle executable);                         /* cuGraphExecDestroy */
+  Status (*graph_set_kernel)(Handle executable, Handle node, const KernelNode*); /* cuGraphExecKernelNodeSetParams */
+  Status (*graph_launch)(Handle executable, Handle stream);                      /* cuGraphLaunch */
 } DriverTable;
 
 #endif

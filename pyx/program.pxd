@@ -2,8 +2,17 @@ from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from ngpnet._runtime.device cimport Device
-from ngpnet._runtime.driver cimport Address, Handle, Status
+from ngpnet._runtime.driver cimport Address, DriverTable, Handle, LaunchConfig, Status
 from ngpnet._runtime.bindings cimport BIND_COUNT
+
+
+cdef extern from "replay.h" namespace "ngpnet" nogil:
+    cppclass Replay:
+        bint begin(const DriverTable& driver, Handle stream)
+        void add(const DriverTable&, const LaunchConfig&, Handle function, void* words, size_t size)
+        bint finish(const DriverTable& driver)
+        void clear(const DriverTable& driver)
+        bint has_graph()
 
 
 cdef enum:
@@ -29,6 +38,8 @@ cdef cppclass Launch:
 cdef cppclass Schedule:
     vector[Launch] launches
     int64_t chunk_rows, scratch_fixed, scratch_per_tile
+    bint may_replay
+    Replay replay
 
 
 cdef struct Extent:  # the bytes of one field's part of a buffer
@@ -51,11 +62,12 @@ cdef class Program:
 
 cdef class GpuProgram(Program):
     cdef Schedule small, large, crowded
+    cdef Schedule* schedules[3]  # those, in that order
     cdef int64_t small_rows  # -1 without a small schedule
     cdef int64_t crowd  # more than any call has, without a crowded one
     cdef bint is_loaded
 
-    cdef const Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
+    cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
 
 
 cdef int read_bindings(dict values, uint64_t* bindings) except -1

@@ -18,6 +18,12 @@ cdef enum:
     SCRATCH_AT_ONCE = 1 << 28  # for the fields of one launch, unless one alone needs more
 
 
+cdef struct Queue:  # where a call's launches go
+    const DriverTable* driver
+    Handle stream
+    Replay* replay  # or null, for the stream itself
+
+
 cdef class Program:
     """One variant of a pass, on one back end. Any number of threads may run it at once."""
 
@@ -101,8 +107,12 @@ cdef void skip_fields(uint64_t* bindings, const uint64_t* strides, int64_t count
 
 
 @cython.final
+@cython.no_gc_clear  # `__dealloc__` needs `device`
 cdef class GpuProgram(Program):
     """A `Plan`, for a device."""
+
+    def __cinit__(self, *arguments):
+        self.schedules[:] = [&self.small, &self.large, &self.crowded]
 
     def __init__(self, plan, device):
         """Compiles nothing: its sizes are known without that."""
@@ -115,21 +125,29 @@ cdef class GpuProgram(Program):
             self.kernels += translate(&self.crowded, plan.crowded)
             self.crowd = plan.crowd
 
+    def __dealloc__(self):
+        """Ignores failure: at exit, or in a forked child, the driver is gone."""
+        cdef Visit visit
+        cdef Schedule* schedule
+        for schedule in self.schedules:
+            if schedule.replay.has_graph() and not enter(&self.device.context, &visit):
+                schedule.replay.clear(self.device.context.driver)
+                leave(&self.device.context, &visit, 0)
+
     cdef int load(self) except -1:
         """Threads that race here write the same values."""
         cdef Launch* launch
         cdef Schedule* schedule
-        cdef Schedule* schedules[3]
         if self.is_loaded:
             return 0
         if not self.device.is_gpu:
             raise ValueError("plans run on a GPU, not on the CPU")
         self.device.load(list(self.kernels))
-        is_allowed = os.getenv("NGPNET_EARLY_START") != "0"
-        cdef bint may_start_early = is_allowed and self.device.limits.architecture >= 90
+        cdef bint may_start_early = self.device.limits.architecture >= 90 and is_on("EARLY_START")
+        cdef bint may_replay = self.device.context.driver.graph_launch != NULL and is_on("REPLAY")
         kernels = iter(self.kernels)
-        schedules[:] = [&self.small, &self.large, &self.crowded]
-        for schedule in schedules:
+        for schedule in self.schedules:
+            schedule.may_replay = may_replay and schedule.launches.size() > 1
             for i in range(schedule.launches.size()):
                 launch = &schedule.launches[i]
                 launch.function = <Handle><uintptr_t>self.device.functions[next(kernels)]
@@ -137,7 +155,7 @@ cdef class GpuProgram(Program):
         self.is_loaded = True
         return 0
 
-    cdef const Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
+    cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
         if n > self.small_rows:
             return &self.large
         return &self.small if n_fields < self.crowd else &self.crowded
@@ -173,12 +191,16 @@ cdef class GpuProgram(Program):
             if status:
                 return leave(context, &visit, status)
         bindings[BIND_SCRATCH] = aligned(pooled or workspace)
-        cdef const Schedule* schedule = self.schedule_for(n, n_fields)
-        status = run_fields(&context.driver, schedule, self.extents, bindings, stream)
+        cdef Schedule* schedule = self.schedule_for(n, n_fields)
+        status = enqueue(&context.driver, schedule, self.extents, bindings, stream)
         if pooled:
             freed = free_on(context, stream, pooled)
             status = status or freed
         return leave(context, &visit, status)
+
+
+cdef bint is_on(str switch) except -1:
+    return os.getenv(f"NGPNET_{switch}") != "0"
 
 
 cdef size_t scratch_of_one(const Schedule* schedule, int64_t n) noexcept nogil:
@@ -186,9 +208,19 @@ cdef size_t scratch_of_one(const Schedule* schedule, int64_t n) noexcept nogil:
     return schedule.scratch_fixed + schedule.scratch_per_tile * tiles
 
 
+cdef Status enqueue(
+    const DriverTable* driver, Schedule* schedule, const Extent* extents, const uint64_t* bindings,
+    Handle stream,
+) noexcept nogil:
+    if schedule.may_replay and schedule.replay.begin(driver[0], stream):
+        run_fields(Queue(driver, stream, &schedule.replay), schedule, extents, bindings)
+        if schedule.replay.finish(driver[0]):
+            return STATUS_SUCCESS
+    return run_fields(Queue(driver, stream, NULL), schedule, extents, bindings)
+
+
 cdef Status run_fields(
-    const DriverTable* driver, const Schedule* schedule, const Extent* extents,
-    const uint64_t* bindings, Handle stream,
+    Queue queue, const Schedule* schedule, const Extent* extents, const uint64_t* bindings
 ) noexcept nogil:
     """As many at once as the grid and the scratch have room for."""
     cdef uint64_t strides[BIND_COUNT]
@@ -204,7 +236,7 @@ cdef Status run_fields(
     memcpy(own, bindings, sizeof(own))
     while left > 0:
         own[BIND_N_FIELDS] = min(left, at_once)
-        status = run_chunks(driver, schedule, own, strides, stream)
+        status = run_chunks(queue, schedule, own, strides)
         if status:
             return status
         skip_fields(own, strides, at_once)
@@ -213,8 +245,7 @@ cdef Status run_fields(
 
 
 cdef Status run_chunks(
-    const DriverTable* driver, const Schedule* schedule, uint64_t* bindings,
-    const uint64_t* strides, Handle stream,
+    Queue queue, const Schedule* schedule, uint64_t* bindings, const uint64_t* strides
 ) noexcept nogil:
     cdef int64_t n = bindings[BIND_N], first_row = 0
     cdef bint is_last = False, follows_gap = False
@@ -231,7 +262,7 @@ cdef Status run_chunks(
             else:
                 blocks = count_blocks(launch, bindings[BIND_ROWS])
             if blocks > 0:
-                status = run_launch(driver, launch, blocks, follows_gap, bindings, strides, stream)
+                status = run_launch(queue, launch, blocks, follows_gap, bindings, strides)
                 if status:
                     return status
             follows_gap = blocks <= 0
@@ -248,8 +279,8 @@ cdef int64_t count_blocks(const Launch* launch, int64_t rows) noexcept nogil:
 
 
 cdef Status run_launch(
-    const DriverTable* driver, const Launch* launch, int64_t blocks, bint follows_gap,
-    const uint64_t* bindings, const uint64_t* strides, Handle stream,
+    Queue queue, const Launch* launch, int64_t blocks, bint follows_gap, const uint64_t* bindings,
+    const uint64_t* strides,
 ) noexcept nogil:
     cdef int64_t tiles = tiles_in(bindings[BIND_ROWS]), first_row = bindings[BIND_FIRST_ROW]
     # As in kernels/entry.cuh. The driver copies only as many strides as the kernel declares.
@@ -275,9 +306,13 @@ cdef Status run_launch(
     cdef LaunchConfig config
     config.blocks[:] = [<unsigned>blocks, <unsigned>bindings[BIND_N_FIELDS], 1]
     config.threads[:] = [launch.threads, 1, 1]
-    config.shared_bytes, config.stream = launch.shared_bytes, stream
+    config.shared_bytes, config.stream = launch.shared_bytes, queue.stream
     config.attributes, config.n_attributes = &early, launch.starts_early and not follows_gap
-    return driver.launch(&config, launch.function, &parameter, NULL)
+    if not queue.replay:
+        return queue.driver.launch(&config, launch.function, &parameter, NULL)
+    cdef size_t size = launch.arguments.size() * (sizeof(words[0]) + sizeof(stride))
+    queue.replay.add(queue.driver[0], config, launch.function, words, size)
+    return STATUS_SUCCESS
 
 
 cdef tuple translate(Schedule* to, schedule):

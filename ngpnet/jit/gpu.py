@@ -22,8 +22,10 @@ DRIVER_FUNCTIONS = """
     cuStreamCreate cuStreamDestroy cuStreamSynchronize cuStreamQuery cuStreamWaitEvent
     cuStreamIsCapturing cuThreadExchangeStreamCaptureMode
     cuEventCreate cuEventDestroy cuEventRecord cuEventQuery
+    cuGraphCreate cuGraphDestroy cuGraphAddKernelNode cuGraphAddDependencies
+    cuGraphInstantiateWithFlags cuGraphExecDestroy cuGraphExecKernelNodeSetParams cuGraphLaunch
 """
-_TABLE_VERSION = 12000  # fixes the signatures, whatever the driver's own version
+_TABLE_VERSION, _GRAPHS_VERSION = 12000, 12030  # fix the signatures, whatever the driver's version
 _LEGACY_STREAM = 1  # CU_GET_PROC_ADDRESS_LEGACY_STREAM: handle 0 is the default stream
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 
@@ -73,13 +75,17 @@ def current_ordinal() -> int:
 
 @cache
 def driver_table() -> "array[int]":
-    table = array("Q")
-    for name in DRIVER_FUNCTIONS.split():
-        address, *_ = _call("cuGetProcAddress", name.encode(), _TABLE_VERSION, _LEGACY_STREAM)
-        if not address:
-            raise CudaError(f"the NVIDIA driver has no {name}: update it")
-        table.append(int(address))
-    return table
+    return array("Q", map(_address_of, DRIVER_FUNCTIONS.split()))
+
+
+def _address_of(function: str) -> int:
+    version = _GRAPHS_VERSION if function.startswith("cuGraph") else _TABLE_VERSION
+    if version == _GRAPHS_VERSION and driver_version() < _decoded(version):
+        return 0
+    address, *_ = _call("cuGetProcAddress", function.encode(), version, _LEGACY_STREAM)
+    if not address:
+        raise CudaError(f"the NVIDIA driver has no {function}: update it")
+    return int(address)
 
 
 def describe(ordinal: int) -> tuple[DeviceLimits, Callable[[Kernel], bytes]]:

@@ -44,9 +44,12 @@ def build_runtime() -> Path:
 
 def build_kernel(kernel: Kernel, *more_flags: str) -> Path:
     """A shared library whose `ngpnet_entry` runs one thread of `kernel`."""
+    exported = '\nextern "C" __attribute__((visibility("default")))'
     entry = (
-        '\nextern "C" __attribute__((visibility("default"))) void ngpnet_entry(void** arguments) '
-        f"{{ ngpnet::emulator::call_kernel({kernel.name}, arguments); }}\n"
+        f"{exported} void ngpnet_entry(void** arguments) "
+        f"{{ ngpnet::emulator::call_kernel({kernel.name}, arguments); }}"
+        f"{exported} const int ngpnet_argument_bytes = "
+        f"ngpnet::emulator::argument_bytes({kernel.name});\n"
     )
     libraries = (str(build_runtime()), "-lm", "-lc", "-lgcc")
     return _build(kernel.name, kernel.source + entry, KERNEL_FLAGS + more_flags, libraries)

@@ -7,10 +7,7 @@ import ctypes
 import functools
 import math
 
-from ngpnet._runtime.device import Device, get_device
-from ngpnet.jit import gpu
-from tests.emulator import driver_table, emulated_card, emulated_device
-from tests.runtime.recording import MEMBERS, Member, Table
+from tests.runtime.recording import device_with, members_of
 
 OUT_OF_MEMORY = 2
 KINDS = ("memory", "event", "stream", "module")
@@ -23,8 +20,7 @@ class Ledger:
         self.held = {kind: {} for kind in KINDS}
         self.idle_bytes = 0  # freed into the pool, which keeps them until it is trimmed
         self.reset()
-        source = gpu.driver_table().buffer_info()[0] if backend == "cuda" else driver_table()
-        self._driver = dict(zip(MEMBERS, Table.from_address(source), strict=True))
+        self._driver = members_of(backend)
         members = self._driver | {
             "allocate": functools.partial(self._allocate, "allocate"),
             "pool_allocate": functools.partial(self._allocate, "pool_allocate"),
@@ -39,14 +35,9 @@ class Ledger:
             "module_load": self._module_load,
         }
         if backend == "emulator":
-            members["launch"] = self._launch
-        self._table = Table(*(f if isinstance(f, Member) else Member(f) for f in members.values()))
-        address = ctypes.addressof(self._table)
-        if backend == "cuda":
-            ordinal = get_device("cuda").ordinal
-            self.device = Device(address, *gpu.describe(ordinal), ordinal=ordinal)
-        else:
-            self.device = emulated_device(emulated_card().limits, address)
+            for member in ("launch", "graph_launch"):
+                members[member] = functools.partial(self._launch, member)
+        self.device = device_with(backend, members)
 
     def reset(self):
         self.capacity = math.inf  # in bytes
@@ -105,8 +96,8 @@ class Ledger:
         self.held["module"][len(self.held["module"])] = 0  # the emulator's handles can repeat
         return self._driver["module_load"](*arguments)
 
-    def _launch(self, *arguments):
-        return self._driver["launch"](*arguments) if self.emulates_kernels else 0
+    def _launch(self, member, *arguments):
+        return self._driver[member](*arguments) if self.emulates_kernels else 0
 
 
 ledger_of = functools.cache(Ledger)  # a device lasts as long as the process, and calls back

@@ -13,10 +13,10 @@ def checked(returned):
 
 
 class Graph:
-    def __init__(self, device, blocking=False):
+    def __init__(self, device, blocking=False, stream=None):
         from cuda.bindings import driver
 
-        self.driver, self.stream = driver, ngpnet.Stream(device, blocking=blocking)
+        self.driver, self.stream = driver, stream or ngpnet.Stream(device, blocking=blocking)
         self.handle = driver.CUstream(self.stream.handle)
         checked(driver.cuCtxSetCurrent(checked(driver.cuStreamGetCtx(self.handle))))
 
@@ -34,14 +34,21 @@ class Graph:
         checked(self.driver.cuGraphLaunch(self.executable, self.handle))
 
 
-@contextlib.contextmanager
 def captured_stream(device):
     """A new stream that is being captured. Fails at the end if the capture was ruined."""
+    return capturing(device, ngpnet.Stream(device, blocking=False))
+
+
+@contextlib.contextmanager
+def capturing(device, stream):
+    """The captured work is run once."""
     if device == "cuda":
-        with Graph(device).capture() as stream:
+        graph = Graph(device, stream=stream)
+        with graph.capture():
             yield stream
+        graph.replay()
         return
-    state, stream = capture_state(), ngpnet.Stream(device, blocking=False)
+    state = capture_state()
     state.stream, state.is_ruined = stream.handle, False
     try:
         yield stream

@@ -5,17 +5,36 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ngpnet._runtime.device import Device
+from ngpnet._runtime.device import Device, get_device
+from ngpnet.jit import gpu
 from ngpnet.plan.request import DeviceLimits
-from tests.emulator import driver_table
+from tests.emulator import driver_table, emulated_card, emulated_device
 
 PYX = Path(__file__).parents[2] / "pyx"
 MEMBERS = re.findall(r"Status \(\*(\w+)\)", (PYX / "driver_table.h").read_text())
-# No member takes more than four arguments, and each travels in an integer register.
+# No member that a test wraps takes more than four arguments; each travels in an integer register.
 Member = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)
 Table = Member * len(MEMBERS)
 
 _forever = []  # a device outlives its test, and calls back whenever an array of it is freed
+
+
+def members_of(backend):
+    """The functions of the real or the emulated driver, by name."""
+    source = gpu.driver_table().buffer_info()[0] if backend == "cuda" else driver_table()
+    return dict(zip(MEMBERS, Table.from_address(source), strict=True))
+
+
+def device_with(backend, members):
+    """A device that calls `members`, of which some may be Python functions."""
+    table = Table(
+        *(each if isinstance(each, Member) else Member(each) for each in members.values())
+    )
+    _forever.append(table)
+    if backend != "cuda":
+        return emulated_device(emulated_card().limits, ctypes.addressof(table))
+    ordinal = get_device("cuda").ordinal
+    return Device(ctypes.addressof(table), *gpu.describe(ordinal), ordinal=ordinal)
 
 
 class LaunchConfig(ctypes.Structure):
@@ -42,7 +61,10 @@ class Launched:
 
 
 class Recorder:
-    """Kernels are neither compiled nor run. Launches are logged with their first `n_words`."""
+    """Kernels are neither compiled nor run. Launches are logged with their first `n_words`.
+
+    Like an old driver, it has no graphs.
+    """
 
     def __init__(self, architecture=90, **overrides):
         self.calls, self.launches, self.compiled, self.n_words = [], [], [], 1
@@ -54,7 +76,8 @@ class Recorder:
             **overrides,
         }
         emulated = Table.from_address(driver_table())
-        self.table = Table(*map(self._logged, MEMBERS, emulated))
+        members = [name for name in MEMBERS if not name.startswith("graph")]
+        self.table = Table(*map(self._logged, members, emulated))
         limits = DeviceLimits(architecture, 4, 232448, 2**20)
         self.device = Device(ctypes.addressof(self.table), limits, self._compile)
         _forever.append(self)

@@ -88,7 +88,7 @@ Status refuse_without_context() { return refuse(status_invalid_context, "no cont
 struct Function {
   char* name;
   Entry entry;
-  unsigned most_threads, most_shared_bytes;
+  unsigned most_threads, most_shared_bytes, argument_bytes;
 };
 
 // An image is the path of a shared library.
@@ -101,7 +101,8 @@ Status module_load(Handle* module, const void* image) {
 Status module_function(Handle* function, Handle module, const char* name) {
   const auto entry = reinterpret_cast<Entry>(dlsym(module, "ngpnet_entry"));
   const unsigned most_threads = *static_cast<const int*>(dlsym(module, "ngpnet_most_threads"));
-  return answer<Handle>(function, new Function{strdup(name), entry, most_threads, shared_bytes_without_asking});
+  const unsigned bytes = *static_cast<const int*>(dlsym(module, "ngpnet_argument_bytes"));
+  return answer<Handle>(function, new Function{strdup(name), entry, most_threads, shared_bytes_without_asking, bytes});
 }
 
 Status function_set_attribute(Handle function, int attribute, int value) {
@@ -123,6 +124,69 @@ Status launch(const LaunchConfig* config, Handle handle, void** arguments, void*
   const Lock lock;
   const char* failure = run_grid(function.entry, arguments, blocks, fields, threads, config->shared_bytes);
   return failure ? refuse(status_launch_failed, "%s: %s", function.name, failure) : STATUS_SUCCESS;
+}
+
+// ---- Graphs. Only a chain, in the order of its making, can be launched; a graph is its own executable.
+
+struct Node {
+  Handle function;
+  LaunchConfig config;
+  alignas(8) char argument[4096];
+  Node* next;
+};
+
+struct Graph {
+  Node* first;
+  int n_nodes, n_edges, n_owners;
+};
+
+Status set_kernel(Handle, Handle handle, const KernelNode* kernel) {
+  Node& node = *static_cast<Node*>(handle);
+  node.function = kernel->function, node.config.shared_bytes = kernel->shared_bytes;
+  memcpy(node.config.blocks, kernel->blocks, sizeof kernel->blocks);
+  memcpy(node.config.threads, kernel->threads, sizeof kernel->threads);
+  memcpy(node.argument, kernel->arguments[0], static_cast<Function*>(kernel->function)->argument_bytes);
+  return STATUS_SUCCESS;
+}
+
+Status add_kernel(Handle* handle, Handle graph_handle, const Handle*, size_t, const KernelNode* kernel) {
+  Graph& graph = *static_cast<Graph*>(graph_handle);
+  Node** end = &graph.first;
+  while (*end) end = &(*end)->next;
+  *handle = *end = new Node{};
+  ++graph.n_nodes;
+  return set_kernel(nullptr, *end, kernel);
+}
+
+Status add_edges(Handle graph, const Handle* from, const Handle* to, const GraphEdge*, size_t count) {
+  if (count != 1 || static_cast<Node*>(*from)->next != *to) return refuse(STATUS_NOT_SUPPORTED, "not a chain");
+  ++static_cast<Graph*>(graph)->n_edges;
+  return STATUS_SUCCESS;
+}
+
+Status instantiate(Handle* executable, Handle handle, uint64_t) {
+  Graph& graph = *static_cast<Graph*>(handle);
+  if (graph.n_edges + 1 < graph.n_nodes) return refuse(STATUS_NOT_SUPPORTED, "not a chain");
+  ++graph.n_owners;
+  return answer(executable, handle);
+}
+
+Status release_graph(Handle handle) {
+  if (!context_depth) return refuse_without_context();
+  Graph* graph = static_cast<Graph*>(handle);
+  if (--graph->n_owners) return STATUS_SUCCESS;
+  while (Node* node = graph->first) graph->first = node->next, delete node;
+  delete graph;
+  return STATUS_SUCCESS;
+}
+
+Status launch_graph(Handle graph, Handle stream) {
+  Status status = refuse_if_captured(stream);
+  for (Node* node = static_cast<Graph*>(graph)->first; node && !status; node = node->next) {
+    void* argument = node->argument;
+    status = launch(&node->config, node->function, &argument, nullptr);
+  }
+  return status;
 }
 
 // ---- Memory
@@ -235,6 +299,15 @@ extern "C" const DriverTable ngpnet_emulated_driver = {
     .event_destroy = succeed,
     .event_record = [](Handle, Handle stream) { return refuse_if_captured(stream); },
     .event_query = query,
+
+    .graph_create = [](Handle* graph, unsigned) { return answer<Handle>(graph, new Graph{nullptr, 0, 0, 1}); },
+    .graph_destroy = release_graph,
+    .graph_add_kernel = add_kernel,
+    .graph_add_edges = add_edges,
+    .graph_instantiate = instantiate,
+    .graph_executable_destroy = release_graph,
+    .graph_set_kernel = set_kernel,
+    .graph_launch = launch_graph,
 };
 
 }  // namespace ngpnet::emulator

@@ -67,5 +67,7 @@ template <class Argument> void call_kernel(void (*kernel)(Argument), void** argu
   kernel(*static_cast<Argument*>(arguments[0]));
 }
 
+template <class Argument> constexpr int argument_bytes(void (*)(Argument)) { return sizeof(Argument); }
+
 }  // namespace ngpnet::emulator
 #pragma GCC visibility pop
