@@ -11,8 +11,6 @@ from cpython.weakref cimport PyWeakref_NewRef
 from ngpnet._runtime.dlpack cimport DLTensor
 from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
 
-from ngpnet.dtypes import FLOAT_TYPES
-
 cdef int FLOAT32 = type_code_named("float32")
 
 
@@ -32,7 +30,7 @@ cdef class EagerCalls:
         self.unusual_modes, self.forward_level = framework.unusual_modes, framework.forward_level
         self.wanted_gradients, self.any_backward = framework.wanted_gradients, framework.backward
         self.passes_for, self.device = framework.passes_for, framework.device
-        self.input_dtypes = {type_code_named(name): framework.dtype(name) for name in FLOAT_TYPES}
+        self.input_dtypes = {type_code_named(name): dtype for name, dtype in framework.input_dtypes}
 
     def call_module(self, x, params, config, active_levels, third_order):
         """`evaluate`, or None if the call is not eager or a tensor needs converting."""

@@ -40,7 +40,7 @@ cdef class TensorRunner:
     cdef Inspector inspector
     cdef Allocator allocator
     cdef readonly tuple params_shape
-    cdef readonly object device, n_input_dims, n_output_dims, input_dtype, output_dtype, stream
+    cdef readonly object device, n_input_dims, n_output_dims, output_dtype, stream
     cdef object dense, draw_seed
     cdef dict names, dtypes  # by binding
     cdef int type_codes[BIND_COUNT]
@@ -65,7 +65,7 @@ cdef class TensorRunner:
             self.type_codes[<int>binding] = type_code_named(dtype)
             self.dtypes[int(binding)] = framework.dtype(dtype)
             self.names[int(binding)] = binding.name.lower().replace("params", params_name)
-        self.input_dtype, self.output_dtype = self.dtypes[BIND_X], self.dtypes[BIND_Y]
+        self.output_dtype = self.dtypes[BIND_Y]
 
         self.device, self.stream, self.dense = framework.device, framework.stream, framework.dense
         self.inspector, self.allocator = framework.inspector, framework.allocator
@@ -82,9 +82,7 @@ cdef class TensorRunner:
 
     def forward(self, x, params, tuple wanted):
         """`y` and `saved`."""
-        given = self.begin(x)
-        self.bind(given, BIND_X, x)
-        self.bind(given, BIND_PARAMS, params)
+        given = self.begin(x, params)
         y = self.new_result(given, BIND_Y)
         saved = self.new_result(given, BIND_SAVED) if wanted[1] else None
         self.run(given, FORWARD)
@@ -112,9 +110,7 @@ cdef class TensorRunner:
         self, int kind, x, params, dy, dy_tangent, ddx, ddparams, saved, tuple wanted, dparams,
         u=None, v=None,
     ):
-        given = self.begin(x)
-        self.bind(given, BIND_X, x)
-        self.bind(given, BIND_PARAMS, params)
+        given = self.begin(x, params)
         self.bind(given, BIND_DY, dy)
         self.bind(given, BIND_DY_TANGENT, dy_tangent)
         self.bind(given, BIND_DDX, ddx)
@@ -172,7 +168,8 @@ cdef class TensorRunner:
 
     # ---- Pointers
 
-    cdef Arguments begin(self, x):
+    cdef Arguments begin(self, x, params):
+        """Binds `x`, which tells the sizes, and `params`."""
         cdef Arguments given = Arguments.__new__(Arguments)
         cdef DLTensor view
         given.call = begin_call(self.runner.device, self.stream())
@@ -184,6 +181,8 @@ cdef class TensorRunner:
             given.has_fields_axis = len(shape) == 3
             given.bindings[BIND_N_FIELDS] = shape[0] if given.has_fields_axis else 1
             given.bindings[BIND_N] = shape[<int>given.has_fields_axis]
+        self.bind(given, BIND_X, x)
+        self.bind(given, BIND_PARAMS, params)
         return given
 
     cdef object bind(self, Arguments given, int binding, tensor):

@@ -1,8 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-SMALL_BYTES: int
-
 class Allocator:
     def __init__(
         self,

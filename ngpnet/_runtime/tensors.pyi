@@ -9,7 +9,6 @@ class TensorRunner:
     device: Final[Any]
     n_input_dims: Final[int]
     n_output_dims: Final[int]
-    input_dtype: Final[Any]
     output_dtype: Final[Any]
     stream: Final[Callable[[], int | None]]
     def __init__(

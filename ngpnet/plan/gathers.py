@@ -36,6 +36,8 @@ def prefers_inline_gather(builder: Builder) -> bool:
     their tables must fit L2 together, and the reverse sweep leaves it too few warps.
     """
     grids, job = builder.layout.encoding.grids, builder.job
+    if not grids:  # so that its batch regimes share their kernels
+        return False
     if job.saved or job.dx or sum(len(g.levels) << g.n_inputs for g in grids) > INLINE_CORNERS:
         return False
     if any(grid.n_features > LANE_FEATURES for grid in grids):

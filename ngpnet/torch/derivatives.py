@@ -12,7 +12,7 @@ and an absent cotangent or tangent are None, and stay None down to the choice of
 """
 
 import warnings
-from functools import cache, partial
+from functools import cache
 from math import inf
 from types import SimpleNamespace
 from typing import Any
@@ -40,7 +40,14 @@ from ngpnet.torch.internals import (
 )
 from ngpnet.torch.pairs import Work, pair, work_for
 from ngpnet.torch.sums import sum_for
-from ngpnet.torch.tensors import FieldPasses, TensorPasses, Tensors, Wanted, passes_for
+from ngpnet.torch.tensors import (
+    INPUT_DTYPES,
+    FieldPasses,
+    TensorPasses,
+    Tensors,
+    Wanted,
+    passes_for,
+)
 
 _THIRD_ORDER = (
     "this backward pass differentiates a second derivative, but ngpnet has no third derivative of "
@@ -136,8 +143,8 @@ eager = EagerCalls(
     SimpleNamespace(
         backward=Forward.backward,  # autograd ignores a surplus None among its results
         device=cache(lambda gpu: torch.device("cpu" if gpu < 0 else f"cuda:{gpu}")),
-        dtype=partial(getattr, torch),
         forward_level=forward_level,
+        input_dtypes=[(str(dtype).removeprefix("torch."), dtype) for dtype in INPUT_DTYPES],
         inspector=inspector,
         is_grad_enabled=is_grad_enabled,
         passes_for=passes_for,
