@@ -31,8 +31,8 @@ def most_direct_entries(scatter: Scatter) -> int:
     most = min(pieces * piece, MOST_PARAMS // columns)
     if all(level.size <= most for level in scatter.grid.levels):
         return most
-    # Pieces pay only by sparing the binning kernels, and a small batch is best left to those alone.
-    return 0 if scatter.builder.is_small else min(piece, most)
+    # More pieces pay only by sparing the binning kernels, to which a small batch is best left.
+    return 0 if scatter.builder.is_small else min(2 * piece, most)
 
 
 def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0) -> Launch:
