@@ -84,6 +84,15 @@ def install(monkeypatch, tmp_path):
     return install
 
 
+@pytest.mark.parametrize(("driver", "graphs_version"), [((12, 2), 0), ((12, 3), 12030)])
+def test_a_driver_is_asked_only_for_functions_that_it_has(install, driver, graphs_version):
+    install(driver=driver)
+    sys.modules["cuda.bindings"].driver.cuGetProcAddress = lambda _, version, __: (0, version, 0)
+    table = zip(gpu.DRIVER_FUNCTIONS.split(), gpu.driver_table.__wrapped__(), strict=True)
+    versions = {(name.startswith("cuGraph"), address) for name, address in table}
+    assert versions == {(False, 12000), (True, graphs_version)}
+
+
 def identity(device):
     return ngpnet.Model(1, encoding={"otype": "Identity"}, device=device)
 
