@@ -39,7 +39,7 @@ class Buffer(NamedTuple):
 
 
 def field_buffers(spec: FieldSpec) -> dict[Binding, Buffer]:
-    """All but SAVED, whose contents are the planner's."""
+    """All but SAVED and SLOPES, whose contents are the planner's."""
     layout = spec.layout
     inputs = Buffer(layout.n_input_dims, spec.input_dtype)
     outputs = Buffer(layout.n_output_dims, spec.output_dtype)
@@ -72,6 +72,7 @@ def select_variants(passes: Passes, can_save: bool, has_params: bool) -> list[in
         replace(
             request,
             saved=request.saved and can_save and Binding.SAVED in PASSES[request.name],
+            slopes=request.slopes and can_save and _uses_slopes(request),
             dparams=request.dparams and has_params,
             ddparams=request.ddparams and has_params,
         )
@@ -91,6 +92,11 @@ def _expanded(selection: str | Pass) -> Iterator[Pass]:
     flags = [flag for flag, binding in OPTIONAL.items() if binding in PASSES[name]]
     for present in product((False, True), repeat=len(flags)):
         yield Pass(name, **dict(zip(flags, present, strict=True)))
+
+
+def _uses_slopes(request: Pass) -> bool:
+    is_first_order = request.name == "forward" or (request.name == "backward" and request.dx)
+    return request.saved and is_first_order
 
 
 def _has_work(request: Pass) -> bool:

@@ -54,7 +54,7 @@ cdef class EagerCalls:
         if self.is_grad_enabled():
             dx, dparams = x.requires_grad, params.requires_grad
             if dx or dparams:
-                wanted = True, n >= passes.saving_rows(dx, dparams)
+                wanted = True, n >= passes.saving_rows(dx, dparams), dx
                 return self.record(x, params, (passes, wanted))
         return passes.forward(x, params, (True, False))[0]
 

@@ -154,6 +154,8 @@ cdef class FieldRunner(Runner):
         )
         if self.device.is_gpu:
             self.saved_per_tile = ngpnet.plan.saved_bytes_per_tile(spec, self.device.limits)
+            slopes_per_tile = ngpnet.plan.slope_bytes_per_tile(spec, self.device.limits)
+            self.extents[BIND_SLOPES].per_tile = slopes_per_tile
         self.extents[BIND_SAVED].per_tile = self.saved_per_tile
 
     cdef size_t saved_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:

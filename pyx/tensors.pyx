@@ -26,6 +26,7 @@ cdef class Arguments:
     cdef Call call
     cdef uint64_t bindings[BIND_COUNT]
     cdef bint has_fields_axis
+    cdef bint has_slopes  # at the end of `saved`
     cdef list copies  # of tensors that were not plain; they must last until the work is enqueued
 
 
@@ -45,7 +46,7 @@ cdef class TensorRunner:
     cdef dict names, dtypes  # by binding
     cdef int type_codes[BIND_COUNT]
     cdef bint has_gaps
-    cdef int64_t level_count, saved_fixed, saved_per_row
+    cdef int64_t level_count
 
     def __init__(
         self, FieldRunner runner, spec, framework, int64_t level_count, str params_name,
@@ -71,18 +72,19 @@ cdef class TensorRunner:
         self.inspector, self.allocator = framework.inspector, framework.allocator
         if any([grid.stochastic for grid in spec.layout.encoding.grids]):
             self.draw_seed = framework.draw_seed
-        self.saved_fixed = runner.saved_bytes(1, 1)
-        self.saved_per_row = (runner.saved_per_tile + TILE_ROWS - 1) // <size_t>TILE_ROWS
 
-    def saved_bytes(self, n):
+    cpdef saved_bytes(self, n, bint has_slopes=False):
         """`saved` grows by whole tiles of rows. A tracer would record that rounding, so this is a
         straight line above the steps: it meets each where its tile begins.
         """
-        return self.saved_fixed + n * self.saved_per_row
+        cdef size_t slopes = self.runner.extents[BIND_SLOPES].per_tile if has_slopes else 0
+        per_row = (self.runner.saved_per_tile + slopes + TILE_ROWS - 1) // <size_t>TILE_ROWS
+        return self.runner.saved_bytes(1, 1) + slopes + n * per_row
 
     def forward(self, x, params, tuple wanted):
-        """`y` and `saved`."""
+        """`y` and `saved`. A third flag adds the grids' slopes to that, for `dx`."""
         given = self.begin(x, params)
+        given.has_slopes = wanted[1] and len(wanted) > 2 and wanted[2]
         y = self.new_result(given, BIND_Y)
         saved = self.new_result(given, BIND_SAVED) if wanted[1] else None
         self.run(given, FORWARD)
@@ -117,7 +119,9 @@ cdef class TensorRunner:
         self.bind(given, BIND_DDPARAMS, ddparams)
         self.bind(given, BIND_U, u)
         self.bind(given, BIND_V, v)
-        self.bind(given, BIND_SAVED, saved)
+        if saved is not None:
+            given.has_slopes = len(saved) > self.shape_of(given, BIND_SAVED).sizes[0]
+            self.bind(given, BIND_SAVED, saved)
         given.bindings[BIND_ACCUMULATE] = dparams is not None
         if dparams is None and wanted[1]:
             dparams = self.new_result(given, BIND_DPARAMS)
@@ -140,7 +144,7 @@ cdef class TensorRunner:
         cdef Shape shape
         shape.ndim = 0
         if binding == BIND_SAVED:
-            append(&shape, n_fields * (self.saved_fixed + n * self.saved_per_row))
+            append(&shape, n_fields * self.saved_bytes(n, given.has_slopes))
             return shape
         if given.has_fields_axis:
             append(&shape, n_fields)
@@ -210,7 +214,11 @@ cdef class TensorRunner:
         cdef int missing = self.runner.missing_binding(kind, bindings)
         if missing:
             require(Binding(missing).name.lower(), 0, True)
-        bindings[BIND_SAVED] = aligned(bindings[BIND_SAVED]) if self.saved_fixed else 0
+        bindings[BIND_SAVED] = aligned(bindings[BIND_SAVED]) if self.runner.saved_per_tile else 0
+        cdef bint uses_slopes = kind == FORWARD or (kind == BACKWARD and bindings[BIND_DX])
+        if given.has_slopes and uses_slopes and self.runner.extents[BIND_SLOPES].per_tile:
+            before = self.runner.buffer_bytes(BIND_SAVED, bindings)
+            bindings[BIND_SLOPES] = bindings[BIND_SAVED] + before
         cdef size_t size = self.runner.scratch_bytes(kind, bindings)
         if size == 0 or self.allocator.gpu < 0:
             return self.runner.run_pass(given.call, kind, bindings, None)

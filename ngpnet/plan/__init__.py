@@ -2,7 +2,7 @@
 
 from ngpnet.plan.curvature import plan_hessian, plan_laplacian_gradient
 from ngpnet.plan.passes import plan_gradient, plan_jacobian, plan_objective_gradient, plan_pass
-from ngpnet.plan.saved import saved_bytes_per_tile
+from ngpnet.plan.saved import saved_bytes_per_tile, slope_bytes_per_tile
 
 __all__ = [
     "plan_gradient",
@@ -12,4 +12,5 @@ __all__ = [
     "plan_objective_gradient",
     "plan_pass",
     "saved_bytes_per_tile",
+    "slope_bytes_per_tile",
 ]

@@ -62,7 +62,7 @@ class Scratch:
     _fixed: int = 0
     _slack: int = 0
     per_tile: int = 0
-    saved_per_tile: int = 0  # what `per_tile` would also hold, but for the caller's `saved`
+    saved_per_tile: int = 0  # what `per_tile` would also hold, but for what the caller saves
 
     @property
     def fixed(self) -> int:
@@ -169,6 +169,7 @@ class Job:
     dx: bool = False
     dparams: bool = False
     saved: bool = False
+    saved_slopes: bool = False
     sink: Sink = field(default_factory=gradient_sink)
     curved_tangents: int = 0  # see math/curved.cuh; they are U and V, unless there are `planes`
     # In a row of the heads' results and upstream, which then have all parts; see plan/curvature.py.

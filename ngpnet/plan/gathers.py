@@ -14,7 +14,7 @@ from ngpnet.plan.builder import (
 from ngpnet.plan.encoding import TABLES, describe_encoding, input_arguments, step_name
 from ngpnet.plan.features import slope_columns
 from ngpnet.plan.program import Blocks, Launch
-from ngpnet.plan.saved import kept_array
+from ngpnet.plan.saved import grid_slopes, kept_array
 from ngpnet.plan.source import TYPE_BYTES, Constant, make_launch, struct
 from ngpnet.rounding import divide_up, round_up
 
@@ -53,18 +53,22 @@ def prefers_inline_gather(builder: Builder) -> bool:
 def plan_features(builder: Builder, *, slopes: bool) -> Arguments:
     """Makes the grids' features available. Returns the arguments of the kernels' `Gathered`."""
     encoding, job, scratch = builder.layout.encoding, builder.job, builder.scratch
-    gathered: Arguments = {}
-    widths = {"features": feature_columns(encoding)[-1]}
-    if slopes:
-        widths["slopes"] = slope_columns(encoding)[-1]
+    slopes |= job.saved_slopes
     values_suffice = not slopes and job.parts == 1
-    for member, width in widths.items():
-        size = tile_bytes(builder.precision, width)
-        values = kept_array(builder, member, "values", size, job.saved and values_suffice)
-        gathered |= prefixed(f"gathered.{member}", values)
-        for k in range(job.parts - 1):
-            gathered[f"gathered.{member}.tangents[{k}].data"] = scratch.array("float32", width)
-    if not (job.saved and values_suffice and job.reverses):
+    is_saved = job.saved and (values_suffice or job.saved_slopes)
+
+    def tangents(member: str, width: int) -> Arguments:
+        names = (f"gathered.{member}.tangents[{k}].data" for k in range(job.parts - 1))
+        return {name: scratch.array("float32", width) for name in names}
+
+    width = feature_columns(encoding)[-1]
+    size = tile_bytes(builder.precision, width)
+    values = kept_array(builder, "features", "values", size, is_saved)
+    gathered = prefixed("gathered.features", values) | tangents("features", width)
+    if slopes:
+        gathered["gathered.slopes.values.data"] = grid_slopes(builder)
+        gathered |= tangents("slopes", slope_columns(encoding)[-1])
+    if not (is_saved and job.reverses):
         for grid in encoding.grids:
             n_staged = _count_staged(builder, grid) if values_suffice else 0
             if n_staged > 0:

@@ -62,6 +62,7 @@ def plan_pass(spec: FieldSpec, limits: DeviceLimits, request: Pass) -> Plan:
         dx=request.dx,
         dparams=request.dparams,
         saved=request.saved,
+        saved_slopes=request.slopes,
         curved_tangents=2 if request.name == "triple_backward" else 0,
     )
     return _with_crowded(plan_job(spec, limits, job, plan_whole_pass), spec, limits, job)

@@ -60,6 +60,7 @@ class Binding(IntEnum):
     TARGET_LAPLACIAN = 39
     LAPLACIAN_WEIGHTS = 40
     LAPLACIAN_WEIGHT_BITS = 41
+    SLOPES = 42  # goes with SAVED; 256-byte aligned
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Pass:
     dx: bool = False
     dparams: bool = False
     ddy: bool = False
+    slopes: bool = False  # the grids', which only the PyTorch adapter keeps beside `saved`
 
 
 TERM_NAMES = ("value", "gradient", "eikonal", "laplacian")

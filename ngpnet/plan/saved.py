@@ -2,6 +2,8 @@
 
 That is the grids' features and, in a network that goes layer by layer, each layer's input. The two
 passes cut a batch into different chunks, so a tile's arrays lie together.
+
+The features' slopes, which only `dx` needs, may be kept too, in a buffer of their own.
 """
 
 from ngpnet.layout.parts import Layer, Layout
@@ -14,7 +16,7 @@ from ngpnet.plan.builder import (
     tile_bytes,
     working_precision,
 )
-from ngpnet.plan.features import is_lone_grid
+from ngpnet.plan.features import is_lone_grid, slope_columns
 from ngpnet.plan.program import TILE_ROWS, Argument, Binding
 from ngpnet.plan.request import DeviceLimits, FieldSpec
 from ngpnet.plan.source import TYPE_BYTES
@@ -65,6 +67,19 @@ def finds_layers_saved(builder: Builder) -> bool:
 
 def saved_bytes_per_tile(spec: FieldSpec, limits: DeviceLimits) -> int:
     return sum(_contents(spec.layout, working_precision(spec, limits)).values())
+
+
+def slope_bytes_per_tile(spec: FieldSpec, limits: DeviceLimits) -> int:
+    return tile_bytes(working_precision(spec, limits), slope_columns(spec.layout.encoding)[-1])
+
+
+def grid_slopes(builder: Builder) -> Argument:
+    """Their values, in scratch or saved."""
+    size = slope_bytes_per_tile(builder.spec, builder.limits)
+    if not builder.job.saved_slopes:
+        return builder.scratch.per_group(size)
+    builder.scratch.saved_per_tile += size
+    return Argument(Binding.SLOPES, per_row=size // TILE_ROWS)
 
 
 def slope_arrays(layer: Layer) -> dict[str, int]:

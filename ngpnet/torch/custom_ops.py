@@ -11,14 +11,21 @@ from torch import Tensor
 
 from ngpnet.torch.tensors import FieldPasses, Tensors, Wanted, passes_for
 
+_RESULTS_LIKE = {
+    "forward": ("y", "saved"),
+    "backward": ("x", "params"),
+    "double_backward": ("x", "params", "y"),
+    "triple_backward": ("x", "params", "y"),
+}
+
 
 def call_op(name: str, passes: FieldPasses, inputs: Tensors, wanted: Wanted) -> Tensors:
     """The same as the method `name` of `passes`. The op returns only the wanted results."""
     results = iter(_OPS[name](*inputs, passes.config, passes.active_levels, wanted))
-    return tuple(next(results) if is_wanted else None for is_wanted in wanted)
+    return tuple(next(results) if each else None for each in wanted[: len(_RESULTS_LIKE[name])])
 
 
-def _register(name: str, further_inputs: str, results_like: tuple[str, ...]) -> Any:
+def _register(name: str, further_inputs: str) -> Any:
     """Exported programs hold the op's name and its schema."""
 
     def compute(*arguments: Any) -> list[Tensor]:
@@ -36,9 +43,9 @@ def _register(name: str, further_inputs: str, results_like: tuple[str, ...]) -> 
             "x": ((*fields, n, passes.n_input_dims), x.dtype),
             "params": ((*fields, *passes.params_shape), torch.float32),
             "y": ((*fields, n, passes.n_output_dims), passes.output_dtype),
-            "saved": ((passes.saved_bytes(n),), torch.uint8),
+            "saved": ((passes.saved_bytes(n, any(wanted[2:])),), torch.uint8),
         }
-        chosen = (forms[like] for like in compress(results_like, wanted))
+        chosen = (forms[like] for like in compress(_RESULTS_LIKE[name], wanted))
         return [torch.empty(shape, dtype=dtype, device=params.device) for shape, dtype in chosen]
 
     settings = "str config, int? active_levels, bool[] wanted"
@@ -49,12 +56,8 @@ def _register(name: str, further_inputs: str, results_like: tuple[str, ...]) -> 
 
 
 _OPS = {
-    "forward": _register("forward", "", ("y", "saved")),
-    "backward": _register("backward", "Tensor dy, Tensor? saved, ", ("x", "params")),
-    "double_backward": _register(
-        "double_backward", "Tensor? dy, Tensor? ddx, Tensor? ddparams, ", ("x", "params", "y")
-    ),
-    "triple_backward": _register(
-        "triple_backward", "Tensor dy, Tensor u, Tensor v, ", ("x", "params", "y")
-    ),
+    "forward": _register("forward", ""),
+    "backward": _register("backward", "Tensor dy, Tensor? saved, "),
+    "double_backward": _register("double_backward", "Tensor? dy, Tensor? ddx, Tensor? ddparams, "),
+    "triple_backward": _register("triple_backward", "Tensor dy, Tensor u, Tensor v, "),
 }

@@ -71,7 +71,8 @@ def evaluate(x: Tensor, params: Tensor, passes: TensorPasses) -> Any:
     if saves:
         rows = passes.saving_rows(x.requires_grad, params.requires_grad)
         saves = n >= rows if type(n) is int else rows < inf  # a tracer's size stays unknown
-    return apply(Forward, x, params, passes, (True, saves and not is_transformed()))[0]
+    wanted = True, saves and not is_transformed(), x.requires_grad
+    return apply(Forward, x, params, passes, wanted)[0]
 
 
 def float32_params(params: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The passes on tensors, below autograd: PyTorch's memory and stream, for pyx/tensors.pyx."""
 
 import json
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from math import inf
 from types import SimpleNamespace
@@ -86,7 +87,7 @@ class FieldPasses(TensorPasses):
     def expect_backward(self, dx: bool, dparams: bool) -> float:
         rows = self._fewest_rows_to_save(dx)
         # Where the batch chooses among variants, all are loaded now, so that no size compiles.
-        self.field.prepare(_first_order(rows, dx, dparams), wait=0 < rows < inf)
+        self.field.prepare(self._first_order(dx, dparams), wait=0 < rows < inf)
         return rows
 
     def expect_double_backward(self, wanted: Wanted) -> None:
@@ -100,28 +101,27 @@ class FieldPasses(TensorPasses):
         """A guess, before any call. A bare network's input is usually another module's output."""
         layout, requests = self.field.spec.layout, [Pass("forward")]
         if layout.n_params and not lone_identity(layout):
-            requests += _first_order(self._fewest_rows_to_save(dx=False), dx=False, dparams=True)
+            requests += self._first_order(dx=False, dparams=True)
         if layout.encoding.grids or lone_identity(layout):
-            requests += _first_order(self._fewest_rows_to_save(dx=True), dx=True, dparams=True)
+            requests += self._first_order(dx=True, dparams=True)
         self.field.prepare(requests, wait=False)
 
     def _fewest_rows_to_save(self, dx: bool) -> float:
         spec = self.field.spec
         # Without a network, the gradient of the tables does not read the features.
-        if not (spec.layout.layers and self.saved_bytes(0)):
+        if not ((spec.layout.layers or dx) and self.saved_bytes(0)):
             return inf
-        if goes_layer_by_layer(spec.layout, spec.precision):
-            return 0
-        # Only features are saved. A backward that wants dx reads the tables anyway, and a few rows
-        # gather again in less time than the host takes for a tensor and a launch.
-        return inf if dx else FEW_ROWS + 1
+        # A few rows gather again in less time than the host takes for a tensor and a launch.
+        return 0 if goes_layer_by_layer(spec.layout, spec.precision) else FEW_ROWS + 1
 
-
-def _first_order(saving_rows: float, dx: bool, dparams: bool) -> list[Pass]:
-    """The variants of forward and backward for batches of any size."""
-    choices = dict.fromkeys((saving_rows == 0, saving_rows < inf))
-    forwards = [Pass("forward", saves) for saves in choices]
-    return forwards + [Pass("backward", saves, dx=dx, dparams=dparams) for saves in choices]
+    def _first_order(self, dx: bool, dparams: bool) -> list[Pass]:
+        """The variants of forward and backward for batches of any size."""
+        rows, grids = self._fewest_rows_to_save(dx), self.field.spec.layout.encoding.grids
+        requests = []
+        for saves in dict.fromkeys((rows == 0, rows < inf)):
+            forward = Pass("forward", saves, slopes=saves and dx and bool(grids))
+            requests += [forward, replace(forward, name="backward", dx=dx, dparams=dparams)]
+        return requests
 
 
 passes_for = lru_cache(maxsize=1024)(FieldPasses)

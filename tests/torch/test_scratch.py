@@ -40,6 +40,32 @@ def test_a_backward_reads_what_its_forward_saved(emulated_module, is_compiled, m
     assert_close(gradients, expected("backward", x, module.params, dy)[1:])
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_by_x_reads_no_table(emulated_module, is_compiled):
+    module, x, dy = emulated_module, points("cpu", 37, grad=True), torch.randn(37, 2)
+    wanted = expected("backward", x, module.params, dy)
+    torch.compiler.reset()
+    call = torch.compile(module, fullgraph=True, backend="aot_eager") if is_compiled else module
+    y = call(x)
+    module.params.data[module.field.spec.layout.n_network_params :] = torch.nan
+    assert_close(torch.autograd.grad(y, (x, module.params), dy), wanted)
+
+
+def test_saved_slopes_need_no_further_kernel(emulated_module, monkeypatch):
+    module, x = emulated_module, points("cpu", 21, grad=True)
+
+    def gradients(rows):
+        (dx,) = torch.autograd.grad(module(x[:rows]).sum(), x, create_graph=True)
+        module(x[:rows]).sum().backward()
+        return torch.autograd.grad(dx[:20].square().sum(), module.params)
+
+    unsaved = gradients(20)
+    compiled = []
+    monkeypatch.setattr("ngpnet._runtime.device.compile_all", lambda _, k: compiled.extend(k) or [])
+    assert_close(gradients(21), unsaved)
+    assert not compiled
+
+
 def test_a_few_rows_save_nothing_and_more_need_no_further_kernel(emulated_module, monkeypatch):
     module, x, dy = emulated_module, points("cpu", 21), torch.randn(21, 2)
     calls = record_passes(monkeypatch)
