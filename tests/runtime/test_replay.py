@@ -16,7 +16,7 @@ from ngpnet.plan.program import Argument, Binding, Blocks, Kernel, Launch, Plan,
 from tests.emulator import stalled
 from tests.runtime.graphs import captured_stream, capturing, checked
 from tests.runtime.recording import device_with, members_of
-from tests.training.setups import on_device, small_trainer, smooth_data
+from tests.training.setups import FIELD, on_device, small_trainer, smooth_data
 
 pytestmark = pytest.mark.backends("emulator", "cuda")
 
@@ -142,6 +142,34 @@ def test_only_the_launches_that_changed_are_set_anew(spy):
         target.stir_slowly(program, stream, 1, **values)
         assert spy.counts == Counter(graph_launch=1, graph_set_kernel=n_changed)
     rows.check(), other.check()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(600, 2), (610, 2)], [(100, 2), (100, 3)]],
+    ids=["strides of the first chunk", "number of fields"],
+)
+def test_a_replay_follows_the_fields(spy, monkeypatch, shapes):
+    field = ngpnet.Field(**FIELD, output_dtype="float32", device=spy.device)
+    x, dy, _ = smooth_data(3 * 610)
+    params = np.stack([field.initial_params(seed) for seed in range(3)])
+    *inputs, dparams = on_device(spy.device, x, params, dy, 0 * params)
+    workspace = ngpnet.DeviceArray(field.workspace_bytes(610, n_fields=3), "uint8", spy.device)
+    buffers = {"dparams": dparams.ptr, "workspace": workspace.ptr}
+
+    def gradients(field):
+        for n, n_fields in [shapes[0]] * PERIOD + [shapes[1]]:
+            pointers = [each.ptr for each in inputs]
+            field.backward(n, *pointers, **buffers, n_fields=n_fields)
+            field.synchronize()
+        return dparams.numpy()
+
+    replayed = gradients(field)
+    assert spy.counts["graph_launch"] == 2
+    monkeypatch.setenv("NGPNET_REPLAY", "0")
+    np.testing.assert_array_equal(
+        replayed, gradients(ngpnet.Field(**field.config, device=spy.device))
+    )
 
 
 @pytest.mark.parametrize("sizes", [(100, MOST_ROWS), (MOST_ROWS, 100), (100, 0), (0, 100)])
