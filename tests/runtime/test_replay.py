@@ -194,6 +194,16 @@ def test_replays_wait_for_nothing_and_end_on_a_busy_stream(spy, backend):
     rows.check()
 
 
+@pytest.mark.backends("cuda")
+def test_making_a_graph_waits_for_no_other_stream(spy, backend):
+    program, rows, stream = program_rows_and_stream(spy)
+    rows.stir_slowly(program, stream, 1)  # loads the kernel
+    with busy(backend, ngpnet.Stream(spy.device, blocking=False)):
+        rows.stir_slowly(program, stream, PERIOD)
+    assert spy.counts["graph_launch"] == 2
+    rows.check()
+
+
 def test_another_stream_does_not_wait_for_a_replay(spy):
     program, rows, _ = replaying(spy)
     rows.stir_slowly(program, ngpnet.Stream(spy.device), 1)
