@@ -10,7 +10,7 @@ SHARES_PER_LANE = 8
 MOST_LANES = 16
 
 
-def plan_join(builder: Builder) -> None:
+def plan_join(builder: Builder, *, beside_previous: bool) -> None:
     sink = builder.job.sink
     rows, n_blocks = [], 0
     for run in builder.partials:
@@ -39,7 +39,6 @@ def plan_join(builder: Builder) -> None:
         n_runs=len(rows),
         n_heads=len(builder.losses),
     )
-    leaves_no_partials = builder.launches[-1].kernel.name == "ngpnet_sum_binned"
     builder.launches.append(
         make_launch(
             "join",
@@ -50,7 +49,7 @@ def plan_join(builder: Builder) -> None:
             blocks=Blocks(fixed=n_blocks),
             shared_bytes=128,
             blocks_per_multiprocessor=4,
-            beside_previous=leaves_no_partials,
+            beside_previous=beside_previous,
             one_field=sink.is_optimizer,
         )
     )

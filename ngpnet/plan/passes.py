@@ -130,9 +130,10 @@ def plan_whole_pass(builder: Builder, gathered: Arguments | None = None) -> None
     if pulls_back or (scatters and encoding.reductions):
         plan_pullback(builder, gathered, gradients)
     if job.dparams:
+        ends_binned = False
         for grid in encoding.grids:
-            plan_table_gradient(builder, grid, gradients)
-        plan_join(builder)
+            ends_binned = plan_table_gradient(builder, grid, gradients)
+        plan_join(builder, beside_previous=ends_binned)
 
 
 def plan_sweeps(

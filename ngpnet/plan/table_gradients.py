@@ -8,7 +8,8 @@ from ngpnet.plan.program import Argument
 from ngpnet.plan.scatter_source import Scatter
 
 
-def plan_table_gradient(builder: Builder, grid: Grid, gradients: list[Argument]) -> None:
+def plan_table_gradient(builder: Builder, grid: Grid, gradients: list[Argument]) -> bool:
+    """Returns whether its last launch is a binned sum, which leaves the join nothing to do."""
     scatter = Scatter(builder, grid, gradients)
     limit = most_direct_entries(scatter)
     direct = [i for i, level in enumerate(grid.levels) if level.size <= limit]
@@ -19,8 +20,9 @@ def plan_table_gradient(builder: Builder, grid: Grid, gradients: list[Argument])
         rounds = (1 + len(others)) // 2
         beside = direct_sums(scatter, direct, levels_beside=len(binned) / rounds)
         builder.launches += [first_bin, beside, *others]
-        return
+        return True
     if direct:
         builder.launches.append(direct_sums(scatter, direct))
     if binned:
         builder.launches += binned_sums(scatter, binned)
+    return bool(binned)
