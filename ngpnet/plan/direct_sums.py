@@ -19,7 +19,8 @@ OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside 
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
-BINNED_COST = 1.5  # of summing one feature of a binned level, against one of a piece
+# Of summing one feature of a binned level, against one of a piece; and of also updating it.
+BINNED_COST, BINNED_UPDATE_COST = 0.6, 1.5
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
 
@@ -50,7 +51,8 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
     owners = len(pieces) * grid.n_features
     most_shares = _shares(owners, builder.multiprocessors)
     if levels_beside:
-        work = owners + BINNED_COST * levels_beside * grid.n_features
+        cost = BINNED_UPDATE_COST if builder.job.sink.is_optimizer else BINNED_COST
+        work = owners + cost * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
     share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS
     shares = Blocks(per_group=1, group_rows=share_rows, most=most_shares)
