@@ -19,7 +19,7 @@ OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside 
 # Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
 MOST_PIECES = 4
 MOST_FLOATING_PIECES = 2
-# Of summing one feature of a binned level, against one of a piece; and of also updating it.
+# Of summing one feature of a binned level, against one of a piece; and with a trainer's update.
 BINNED_COST, BINNED_UPDATE_COST = 0.6, 1.5
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
@@ -51,7 +51,8 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
     owners = len(pieces) * grid.n_features
     most_shares = _shares(owners, builder.multiprocessors)
     if levels_beside:
-        cost = BINNED_UPDATE_COST if builder.job.sink.is_optimizer else BINNED_COST
+        # Not by the sink: shares set the rounding, and a step's halves must have its bits.
+        cost = BINNED_COST if builder.job.upstream == "Given" else BINNED_UPDATE_COST
         work = owners + cost * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
     share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS

@@ -33,3 +33,16 @@ def test_overlapped_steps_equal_steps_in_turn(device, monkeypatch, n, side):
     overlapped = trained_params(device, *batch)
     monkeypatch.setenv("NGPNET_EARLY_START", "0")
     np.testing.assert_array_equal(overlapped, trained_params(device, *batch))
+
+
+def test_halves_have_the_bits_of_a_step_whose_sums_share_the_card(device):
+    x = np.random.default_rng(0).random((2**17, 3), np.float32)
+    whole, halves = (
+        ngpnet.Trainer(ngpnet.Model(*VOLUME.config, device=device), optimizer=DECAYING)
+        for _ in range(2)
+    )
+    for _ in range(3):
+        whole.step(x, np.sin(9 * x[:, :1]))
+        halves.gradient(x, np.sin(9 * x[:, :1]))
+        halves.apply()
+    np.testing.assert_array_equal(whole.model.get_params(), halves.model.get_params())
