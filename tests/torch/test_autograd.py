@@ -82,7 +82,7 @@ def test_frozen_parameters(device, monkeypatch):
     assert not module(x.detach()).requires_grad
 
 
-def test_features_are_saved_only_of_many_rows_and_for_dparams_alone(device, monkeypatch):
+def test_features_are_saved_only_of_many_rows_and_for_a_backward(device, monkeypatch):
     module, x = make_module(device), points(device, 2**15 + 1)
     dy = torch.randn(len(x), 2, device=device)
     calls = record_passes(monkeypatch)
@@ -95,8 +95,13 @@ def test_features_are_saved_only_of_many_rows_and_for_dparams_alone(device, monk
     with torch.no_grad():
         module(x)
     module(x[:100])
-    module(x.requires_grad_())
+    module(x[:100].requires_grad_())
     assert calls == ["forward() -> y"] * 3
+
+    calls.clear()
+    gradients = grad(module(x.requires_grad_()), (x, module.params), dy)
+    assert calls == [f"forward() -> y{saved}", f"backward(dy{saved}) -> dx dparams"]
+    assert_close(gradients, expected("backward", x, module.params, dy))
 
 
 def test_an_encoding_in_front_of_a_network_equals_the_fused_module(device):
