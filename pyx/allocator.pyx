@@ -4,6 +4,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
 cdef size_t MOST_SMALL_BYTES = 2**25  # so much scratch or less is taken like any tensor
+SMALL_BYTES = MOST_SMALL_BYTES
 
 
 cdef class Allocator:

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
+SMALL_BYTES: int
+
 class Allocator:
     def __init__(
         self,

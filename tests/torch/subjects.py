@@ -67,7 +67,10 @@ def record_passes(monkeypatch):
 
         def spy(self, x, params, *arguments, **into):
             given = [n for n, t in zip(inputs, arguments[:-1], strict=True) if t is not None]
-            wanted = [n for n, flag in zip(results, arguments[-1], strict=False) if flag]
+            flags = arguments[-1]
+            if name == "forward" and len(flags) == 3:  # the last is for slopes, within `saved`
+                flags = flags[:2]
+            wanted = [n for n, flag in zip(results, flags, strict=True) if flag]
             given += [n for n, t in into.items() if t is not None]
             calls.append(f"{name}({' '.join(given)}) -> {' '.join(wanted)}")
             return original(self, x, params, *arguments, **into)

@@ -7,6 +7,7 @@ import torch
 
 import ngpnet.torch as tcnn
 from ngpnet import Pass
+from ngpnet._runtime.allocator import SMALL_BYTES
 from tests.torch.subjects import assert_close, make_module, points
 
 pytestmark = pytest.mark.backends("cuda")
@@ -84,7 +85,7 @@ def test_a_whole_training_step_can_be_captured(device, loss, n):
 
 def test_streams_do_not_share_large_scratch(device):
     module, batches = make_module(device), [points(device, 2**20) for _ in range(2)]
-    assert module.field.workspace_bytes(2**20, Pass("backward", dparams=True)) > 2**25  # large
+    assert module.field.workspace_bytes(2**20, Pass("backward", dparams=True)) > SMALL_BYTES
     wanted = [torch.autograd.grad(value_loss(module, x), module.params)[0] for x in batches]
     twins, streams = (
         [copy.deepcopy(module) for _ in batches],
