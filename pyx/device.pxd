@@ -22,6 +22,7 @@ cdef class Device:
     cdef int leave(self, Visit* visit, Status status, str doing) except -1
 
     cdef int load(self, list kernels) except -1
+    cdef int compile_ahead(self, list kernels, bint spare) except -1
     cdef int copy(self, Address to, Address source, size_t size, Handle stream) except -1
     cdef int download(self, Address to, Address source, size_t size) except -1
     cdef Status fill_zeros(self, Address address, size_t size, Handle stream) noexcept nogil

@@ -15,7 +15,7 @@ from threading import RLock
 
 from ngpnet.errors import CudaError
 from ngpnet.jit import gpu
-from ngpnet.jit.parallel import compile_all
+from ngpnet.jit.parallel import compile_ahead, compile_all
 from ngpnet.operating_system import call_in_forked_children
 from ngpnet.signatures import ConstructorSignature
 
@@ -86,11 +86,16 @@ cdef class Device:
         """Puts `kernels` in `functions`. Those not yet there are compiled in parallel."""
         if self.context.is_inherited:
             self.check(STATUS_NOT_INITIALIZED, "loading kernels")
-        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.functions]
+        missing = not_loaded(self, kernels)
         for kernel, image in zip(missing, compile_all(self.compile, missing)):
             with once:
                 if kernel not in self.functions:
                     self.functions[kernel] = <uintptr_t>load_function(self, kernel, image)
+        return 0
+
+    cdef int compile_ahead(self, list kernels, bint spare) except -1:
+        """Starts on what a later `load` would compile."""
+        compile_ahead(self.compile, not_loaded(self, kernels), spare=spare)
         return 0
 
     cdef int copy(self, Address to, Address source, size_t size, Handle stream) except -1:
@@ -262,6 +267,10 @@ cdef int open_context(Device device) except -1:
     if not status:
         status = context.driver.stream_create(&context.stream, 0)
     return device.leave(&visit, status, "creating a pool and a stream")
+
+
+cdef list not_loaded(Device device, list kernels):
+    return [kernel for kernel in dict.fromkeys(kernels) if kernel not in device.functions]
 
 
 cdef Handle load_function(Device device, kernel, bytes image) except? NULL:

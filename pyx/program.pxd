@@ -38,7 +38,7 @@ cdef cppclass Launch:
 cdef cppclass Schedule:
     vector[Launch] launches
     int64_t chunk_rows, scratch_fixed, scratch_per_tile
-    bint may_replay
+    bint is_loaded, may_replay
     Replay replay
 
 
@@ -49,10 +49,12 @@ cdef struct Extent:  # the bytes of one field's part of a buffer
 cdef class Program:
     cdef Device device
     cdef str action  # for errors
-    cdef tuple kernels
+    cdef list kernels
     cdef Extent extents[BIND_COUNT]  # all zero where the fields share a binding
 
     cdef int load(self) except -1
+    cdef int load_for(self, int64_t n, int64_t n_fields) except -1
+    cdef int compile_ahead(self) except -1
     cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil
     cdef size_t scratch_up_to(self, int64_t n, int64_t n_fields) noexcept nogil
     cdef Status execute(self, uint64_t* bindings, Address workspace, Handle stream) noexcept nogil
@@ -65,8 +67,9 @@ cdef class GpuProgram(Program):
     cdef Schedule* schedules[3]  # those, in that order
     cdef int64_t small_rows  # -1 without a small schedule
     cdef int64_t crowd  # more than any call has, without a crowded one
-    cdef bint is_loaded
+    cdef dict kernels_by_schedule  # by its address
 
+    cdef int load_schedule(self, Schedule* schedule) except -1
     cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
 
 

@@ -28,10 +28,18 @@ cdef class Program:
     """One variant of a pass, on one back end. Any number of threads may run it at once."""
 
     def __cinit__(self, *arguments):
-        self.kernels = ()
+        self.kernels = []
 
     cdef int load(self) except -1:
         """Makes it ready for `execute`."""
+        return 0
+
+    cdef int load_for(self, int64_t n, int64_t n_fields) except -1:
+        """Likewise for one size of call. What other sizes need is compiled in the background."""
+        return 0
+
+    cdef int compile_ahead(self) except -1:
+        """Starts on its kernels in the background, with those for large batches."""
         return 0
 
     cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
@@ -60,7 +68,7 @@ cdef class Program:
 
     cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1:
         """`execute`, for a caller that holds the GIL and wants an exception."""
-        self.load()
+        self.load_for(bindings[BIND_N], count_fields(bindings))
         with nogil:
             status = self.execute(bindings, workspace, stream)
         return self.device.check(status, self.action)
@@ -117,13 +125,14 @@ cdef class GpuProgram(Program):
     def __init__(self, plan, device):
         """Compiles nothing: its sizes are known without that."""
         self.device, self.action = get_device(device), "enqueuing kernels"
-        self.small_rows, self.crowd = -1, INT64_MAX
-        if plan.small is not None:
-            self.kernels, self.small_rows = translate(&self.small, plan.small), plan.small_rows
-        self.kernels += translate(&self.large, plan.large)
-        if plan.crowded is not None:
-            self.kernels += translate(&self.crowded, plan.crowded)
-            self.crowd = plan.crowd
+        self.small_rows = plan.small_rows if plan.small else -1
+        self.crowd = plan.crowd if plan.crowded else INT64_MAX
+        self.kernels_by_schedule = {}
+        cdef int i
+        for i, schedule in enumerate([plan.small, plan.large, plan.crowded]):
+            kernels = translate(self.schedules[i], schedule) if schedule else []
+            self.kernels_by_schedule[<uintptr_t>self.schedules[i]] = kernels
+            self.kernels += kernels
 
     def __dealloc__(self):
         """Ignores failure: at exit, or in a forked child, the driver is gone."""
@@ -135,24 +144,40 @@ cdef class GpuProgram(Program):
                 leave(&self.device.context, &visit, 0)
 
     cdef int load(self) except -1:
+        cdef Schedule* schedule
+        for schedule in self.schedules:
+            self.load_schedule(schedule)
+        return 0
+
+    cdef int load_for(self, int64_t n, int64_t n_fields) except -1:
+        cdef Schedule* schedule = self.schedule_for(n, n_fields)
+        if not schedule.is_loaded:
+            self.load_schedule(schedule)
+            self.device.compile_ahead(self.kernels, spare=True)
+        return 0
+
+    cdef int compile_ahead(self) except -1:
+        self.device.compile_ahead(self.kernels_by_schedule[<uintptr_t>&self.large], spare=False)
+        return self.device.compile_ahead(self.kernels, spare=True)
+
+    cdef int load_schedule(self, Schedule* schedule) except -1:
         """Threads that race here write the same values."""
         cdef Launch* launch
-        cdef Schedule* schedule
-        if self.is_loaded:
+        cdef size_t i
+        if schedule.is_loaded:
             return 0
         if not self.device.is_gpu:
             raise ValueError("plans run on a GPU, not on the CPU")
-        self.device.load(list(self.kernels))
+        kernels = self.kernels_by_schedule[<uintptr_t>schedule]
+        self.device.load(kernels)
         cdef bint may_start_early = self.device.limits.architecture >= 90 and is_on("EARLY_START")
         cdef bint may_replay = self.device.context.driver.graph_launch != NULL and is_on("REPLAY")
-        kernels = iter(self.kernels)
-        for schedule in self.schedules:
-            schedule.may_replay = may_replay and schedule.launches.size() > 1
-            for i in range(schedule.launches.size()):
-                launch = &schedule.launches[i]
-                launch.function = <Handle><uintptr_t>self.device.functions[next(kernels)]
-                launch.starts_early = launch.starts_early and may_start_early
-        self.is_loaded = True
+        schedule.may_replay = may_replay and len(kernels) > 1
+        for i, kernel in enumerate(kernels):
+            launch = &schedule.launches[i]
+            launch.function = <Handle><uintptr_t>self.device.functions[kernel]
+            launch.starts_early = launch.starts_early and may_start_early
+        schedule.is_loaded = True
         return 0
 
     cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
@@ -315,7 +340,7 @@ cdef Status run_launch(
     return STATUS_SUCCESS
 
 
-cdef tuple translate(Schedule* to, schedule):
+cdef list translate(Schedule* to, schedule):
     """Fills in all but the functions, and returns the kernel of each launch."""
     cdef Launch* made
     cdef size_t i
@@ -334,4 +359,4 @@ cdef tuple translate(Schedule* to, schedule):
         made.doubles_from = launch.blocks.doubles_from
         made.last_chunk_only, made.starts_early = launch.last_chunk_only, launch.starts_early
         made.arguments = map(vars, launch.arguments)
-    return tuple([launch.kernel for launch in schedule.launches])
+    return [launch.kernel for launch in schedule.launches]

@@ -17,7 +17,6 @@ from functools import cache, partial
 import ngpnet.plan
 from ngpnet._runtime.cpu import CpuPass
 from ngpnet.dtypes import ITEM_BYTES
-from ngpnet.jit.parallel import compile_ahead
 from ngpnet.plan.program import Binding
 from ngpnet.variants import OPTIONAL, PASS_NAMES, PASSES, TANGENTS, field_buffers, pass_of
 
@@ -73,10 +72,8 @@ cdef class Runner:
 
     def compile_ahead(self, variants):
         """Has their kernels compiled in the background. A call, or `prepare`, loads them."""
-        if self.device.is_gpu:
-            kernels = [kernel for variant in variants for kernel in self.program(variant).kernels]
-            missing = [kernel for kernel in kernels if kernel not in self.device.functions]
-            compile_ahead(self.device.compile, missing)
+        for variant in variants if self.device.is_gpu else ():
+            self.program(variant).compile_ahead()
 
     def workspace_bytes(self, variants, int64_t n, int64_t n_fields=1):
         """The size that serves all of `variants` for up to `n_fields` fields of up to `n` rows."""

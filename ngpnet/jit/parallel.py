@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from threading import Lock, RLock, Timer, main_thread
@@ -11,6 +11,7 @@ from ngpnet.operating_system import call_in_forked_children
 from ngpnet.plan.program import Kernel
 
 Compiler = Callable[[Kernel], bytes]
+_Job = tuple[Compiler, Kernel]
 
 _WAIT_SECONDS = 0.1  # on Windows, Ctrl-C takes effect only between waits
 _SECONDS_BETWEEN_THREADS = 0.02
@@ -20,34 +21,40 @@ class _Background:
     """Kernels that nobody waits for yet, compiled by up to a thread a core.
 
     The slowest kernels go first. Threads start one by one, lest a first module's quick kernels take
-    them all, and keep the next module's slow ones waiting.
+    them all, and keep the next module's slow ones waiting. Spare kernels, which may never be
+    needed, go last and get half the cores: two threads of one core slow each other.
 
     They never touch a GPU, so they cannot disturb a capture. Unlike an executor's threads, they
     leave what has not begun when the main thread ends.
     """
 
     def __init__(self) -> None:
-        self._images: dict[tuple[Compiler, Kernel], Future[bytes]] = {}
-        self._queue: list[tuple[Compiler, Kernel, Future[bytes]]] = []  # the next is last
+        self._waiting: dict[_Job, bool] = {}  # whether each is spare
+        self._begun: dict[_Job, Future[bytes]] = {}
         self._n_threads, self._is_one_starting = 0, False
         self._lock = Lock()
 
-    def add(self, compile_one: Compiler, kernels: Sequence[Kernel]) -> None:
+    def add(self, jobs: Iterable[_Job], are_spare: bool) -> None:
         with self._lock:
-            for kernel in kernels:
-                if (compile_one, kernel) not in self._images:
-                    image = self._images[compile_one, kernel] = Future()
-                    self._queue.insert(0, (compile_one, kernel, image))
-            self._queue.sort(key=lambda job: job[1].shared_bytes)  # a fair measure of slowness
+            for job in jobs:
+                if job not in self._begun:
+                    self._waiting[job] = are_spare and self._waiting.get(job, True)
             self._start_thread()
 
-    def claim(self, compile_one: Compiler, kernel: Kernel) -> Future[bytes] | None:
+    def claim(self, job: _Job) -> Future[bytes] | None:
         """Its compilation, if that has begun. Otherwise it is now the caller's."""
-        image = self._images.pop((compile_one, kernel), None)
-        return None if image is None or image.cancel() else image
+        with self._lock:
+            self._waiting.pop(job, None)
+            return self._begun.pop(job, None)
+
+    def _most_threads(self) -> int:
+        if not (self._waiting and main_thread().is_alive()):
+            return 0
+        cores = os.cpu_count() or 1
+        return max(cores // 2, 1) if all(self._waiting.values()) else cores
 
     def _start_thread(self) -> None:
-        if self._queue and not self._is_one_starting and self._n_threads < (os.cpu_count() or 1):
+        if self._n_threads < self._most_threads() and not self._is_one_starting:
             delay = _SECONDS_BETWEEN_THREADS if self._n_threads else 0
             thread = Timer(delay, self._work)
             thread.name, thread.daemon = "ngpnet-compile-ahead", False
@@ -60,16 +67,20 @@ class _Background:
             self._is_one_starting = False
         while True:
             with self._lock:
-                if not (self._queue and main_thread().is_alive()):
+                if self._n_threads > self._most_threads():
                     self._n_threads -= 1
                     return
-                compile_one, kernel, image = self._queue.pop()
+                compile_one, kernel = job = max(self._waiting, key=self._urgency)
+                del self._waiting[job]
+                image = self._begun[job] = Future()
                 self._start_thread()
-            if image.set_running_or_notify_cancel():
-                try:
-                    image.set_result(compile_one(kernel))
-                except BaseException as error:  # for whoever claims it
-                    image.set_exception(error)
+            try:
+                image.set_result(compile_one(kernel))
+            except BaseException as error:  # for whoever claims it
+                image.set_exception(error)
+
+    def _urgency(self, job: _Job) -> tuple[bool, int]:
+        return not self._waiting[job], job[1].shared_bytes  # a fair measure of slowness
 
 
 _background = _Background()
@@ -88,9 +99,9 @@ def _forget_other_threads() -> None:
 call_in_forked_children(_forget_other_threads)
 
 
-def compile_ahead(compile_one: Compiler, kernels: Sequence[Kernel]) -> None:
+def compile_ahead(compile_one: Compiler, kernels: Sequence[Kernel], *, spare: bool = False) -> None:
     """Returns at once. A later `compile_all` gets the images, or the errors."""
-    _background.add(compile_one, kernels)
+    _background.add([(compile_one, kernel) for kernel in kernels], spare)
 
 
 def compile_all(compile_one: Compiler, kernels: Sequence[Kernel]) -> list[bytes]:
@@ -99,7 +110,7 @@ def compile_all(compile_one: Compiler, kernels: Sequence[Kernel]) -> list[bytes]
     try:
         try:
             compilations = [
-                _background.claim(compile_one, kernel) or threads.submit(compile_one, kernel)
+                _background.claim((compile_one, kernel)) or threads.submit(compile_one, kernel)
                 for kernel in kernels
             ]
         except RuntimeError:  # the main thread has ended, or no thread can be started

@@ -85,10 +85,8 @@ class FieldPasses(TensorPasses):
         self._double_backwards: set[Wanted] = set()
 
     def expect_backward(self, dx: bool, dparams: bool) -> float:
-        rows = self._fewest_rows_to_save(dx)
-        # Where the batch chooses among variants, all are loaded now, so that no size compiles.
-        self.field.prepare(self._first_order(dx, dparams), wait=0 < rows < inf)
-        return rows
+        self.field.prepare(self._first_order(dx, dparams), wait=False)
+        return self._fewest_rows_to_save(dx)
 
     def expect_double_backward(self, wanted: Wanted) -> None:
         if wanted not in self._double_backwards:

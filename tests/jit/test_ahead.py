@@ -3,16 +3,19 @@
 import queue
 import threading
 
+import numpy as np
 import pytest
 
 import ngpnet
 from ngpnet._runtime.device import Device
 from ngpnet.jit import parallel
 from ngpnet.jit.parallel import compile_ahead, compile_all
+from ngpnet.plan import plan_pass
 from ngpnet.plan.program import Kernel
 from tests.emulator import driver_table, emulated_card
 from tests.emulator.compiler import build_kernel
 from tests.faults.scenarios import run_in_child
+from tests.field.cases import grid, mlp
 
 A, B, C = (Kernel(name, "", 32) for name in "abc")
 PATIENCE = 30  # seconds
@@ -47,6 +50,43 @@ def test_kernels_with_much_shared_memory_go_first(monkeypatch):
     compiled = queue.Queue()
     compile_ahead(lambda kernel: compiled.put(kernel.name), [A, Kernel("big", "", 32, 4096), B])
     assert [compiled.get(timeout=PATIENCE) for _ in range(3)] == ["big", "a", "b"]
+
+
+def test_spare_kernels_go_last_unless_they_become_likely(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    compiled, may_end = queue.Queue(), threading.Event()
+
+    def compile_one(kernel):
+        compiled.put(kernel.name)
+        assert may_end.wait(PATIENCE)
+
+    compile_ahead(compile_one, [Kernel("first", "", 32)])
+    assert compiled.get(timeout=PATIENCE) == "first"
+    compile_ahead(compile_one, [Kernel("big", "", 32, 4096), A], spare=True)
+    compile_ahead(compile_one, [A, B])
+    compile_ahead(compile_one, [B], spare=True)
+    may_end.set()
+    assert [compiled.get(timeout=PATIENCE) for _ in range(3)] == ["a", "b", "big"]
+
+
+def test_spare_kernels_leave_half_the_cores(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    begun, may_end = queue.Queue(), threading.Event()
+
+    def compile_one(kernel):
+        begun.put(kernel.name)
+        assert may_end.wait(PATIENCE)
+
+    try:
+        compile_ahead(compile_one, [A, B, C], spare=True)
+        assert {begun.get(timeout=PATIENCE) for _ in range(2)} == {"a", "b"}
+        compile_ahead(compile_one, [Kernel("likely", "", 32)])
+        assert begun.get(timeout=PATIENCE) == "likely"
+        with pytest.raises(queue.Empty):
+            begun.get(timeout=0.2)
+    finally:
+        may_end.set()
+    assert begun.get(timeout=PATIENCE) == "c"
 
 
 def test_each_core_gets_a_thread(monkeypatch):
@@ -88,6 +128,40 @@ def test_prepare_need_not_wait():
     may_end.set()
     field.prepare("forward")
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("sizes", [(10, 1000), (1000, 10)])
+def test_a_call_waits_for_its_own_kernels_and_those_of_other_sizes_follow(sizes):
+    begun, may_end, limits = queue.Queue(), threading.Event(), emulated_card().limits
+
+    def compile_one(kernel):
+        if kernel not in needed:
+            begun.put(kernel)
+            assert may_end.wait(PATIENCE)
+        return bytes(build_kernel(kernel))
+
+    device = Device(driver_table(), limits, compile_one)
+    field = ngpnet.Field(2, 1, grid(2, 2, 8, 4), mlp(16, 1), device=device)
+    plan = plan_pass(field.spec, limits, ngpnet.Pass("forward"))
+    needed, other = (
+        {launch.kernel for launch in (plan.small if n <= plan.small_rows else plan.large).launches}
+        for n in sizes
+    )
+
+    def first_rows(n):
+        x = np.random.default_rng(0).random((n, 2), np.float32)
+        params = np.random.default_rng(1).random(field.n_params, np.float32)
+        x, params = (ngpnet.DeviceArray.from_numpy(each, device) for each in (x, params))
+        y = ngpnet.DeviceArray((n, 1), "float32", device=device)
+        field.forward(n, x, params, y)
+        return y.numpy()[:10]
+
+    try:
+        before = first_rows(sizes[0])
+        assert begun.get(timeout=PATIENCE) in other - needed
+    finally:
+        may_end.set()
+    assert before.all() and np.array_equal(first_rows(sizes[1]), before)
 
 
 def test_exit_does_not_wait_for_what_has_not_begun(monkeypatch, tmp_path):

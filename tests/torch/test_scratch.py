@@ -9,17 +9,20 @@ import torch
 
 import ngpnet
 from ngpnet import Pass
+from ngpnet.jit import parallel
 from ngpnet.operators import HashSample
 from ngpnet.torch import hash_sample, operators, tensors
-from tests.emulator import emulated_card
+from tests.emulator import emulated_card, emulated_device
 from tests.torch.subjects import assert_close, expected, make_module, points, record_passes
 from tests.torch.test_pairs import Losses
 
 
 @pytest.fixture
 def emulated_module(monkeypatch):
+    card = emulated_device(emulated_card().limits)  # which has loaded nothing yet
+
     def emulated_field(config, device, input_dtype):
-        return ngpnet.Field(**json.loads(config), input_dtype=input_dtype, device=emulated_card())
+        return ngpnet.Field(**json.loads(config), input_dtype=input_dtype, device=card)
 
     module = make_module("cpu")
     monkeypatch.setattr(tensors, "field_for", emulated_field)
@@ -27,6 +30,20 @@ def emulated_module(monkeypatch):
     tensors.passes_for.cache_clear()
     yield module
     tensors.passes_for.cache_clear()
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    """The kernels that have been given to the compiler, for now or for later."""
+    kernels = set()
+
+    def spy(function, compile_one, given, **options):
+        kernels.update(given)
+        return function(compile_one, given, **options)
+
+    for function in parallel.compile_all, parallel.compile_ahead:
+        monkeypatch.setattr(f"ngpnet._runtime.device.{function.__name__}", partial(spy, function))
+    return kernels
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -51,7 +68,7 @@ def test_a_backward_by_x_reads_no_table(emulated_module, is_compiled):
     assert_close(torch.autograd.grad(y, (x, module.params), dy), wanted)
 
 
-def test_saved_slopes_need_no_further_kernel(emulated_module, monkeypatch):
+def test_saved_slopes_need_no_further_kernel(emulated_module, requested):
     module, x = emulated_module, points("cpu", 21, grad=True)
 
     def gradients(rows):
@@ -60,20 +77,22 @@ def test_saved_slopes_need_no_further_kernel(emulated_module, monkeypatch):
         return torch.autograd.grad(dx[:20].square().sum(), module.params)
 
     unsaved = gradients(20)
-    compiled = []
-    monkeypatch.setattr("ngpnet._runtime.device.compile_all", lambda _, k: compiled.extend(k) or [])
+    at_first = set(requested)
     assert_close(gradients(21), unsaved)
-    assert not compiled
+    assert requested == at_first != set()
 
 
-def test_a_few_rows_save_nothing_and_more_need_no_further_kernel(emulated_module, monkeypatch):
+def test_a_few_rows_save_nothing_and_more_need_no_further_kernel(
+    emulated_module, requested, monkeypatch
+):
     module, x, dy = emulated_module, points("cpu", 21), torch.randn(21, 2)
     calls = record_passes(monkeypatch)
     gradients = torch.autograd.grad(module(x[:20]), module.params, dy[:20])
     assert calls == ["forward() -> y", "backward(dy) -> dparams"]
     assert_close(gradients, expected("backward", x[:20], module.params, dy[:20])[1:])
-    monkeypatch.setattr("ngpnet._runtime.device.compile_all", None)
+    at_first = set(requested)
     module(x).backward(dy)
+    assert requested == at_first != set()
     assert calls[2:] == ["forward() -> y saved", "backward(dy saved) -> dparams"]
 
 

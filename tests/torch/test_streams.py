@@ -8,7 +8,7 @@ import torch
 import ngpnet.torch as tcnn
 from ngpnet import Pass
 from ngpnet._runtime.allocator import SMALL_BYTES
-from tests.torch.subjects import assert_close, make_module, points
+from tests.torch.subjects import GRID, MLP, assert_close, make_module, points
 
 pytestmark = pytest.mark.backends("cuda")
 
@@ -81,6 +81,21 @@ def test_a_whole_training_step_can_be_captured(device, loss, n):
         graph.replay()
         eager_step()
     assert_close(captured.params, eager.params, 1e-6)
+
+
+def test_a_capture_may_be_the_first_call_of_its_size(device):
+    unshared = GRID | {"n_levels": 7}  # so that no other test has loaded its kernels
+    module = tcnn.NetworkWithInputEncoding(3, 2, unshared, MLP, device=device)
+    x, graph = points(device, 2**16), torch.cuda.CUDAGraph()
+
+    def gradient(rows):
+        return torch.autograd.grad(value_loss(module, x[:rows]), module.params)
+
+    gradient(100)
+    with torch.cuda.graph(graph):
+        ours = gradient(len(x))
+    graph.replay()
+    assert_close(ours, gradient(len(x)), 0)
 
 
 def test_streams_do_not_share_large_scratch(device):
