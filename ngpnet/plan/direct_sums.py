@@ -16,9 +16,6 @@ MEASURED_STRIPES = (8, 2)  # in flight while a block measures its rows: values, 
 SPARE_SLOTS = 32
 MOST_LISTED = 4096  # faint rows
 OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside the sums
-# Each piece visits every row (twice with floating sums), so beyond these, binning is cheaper.
-MOST_PIECES = 4
-MOST_FLOATING_PIECES = 2
 # Of summing one feature of a binned level, against one of a piece; and with a trainer's update.
 BINNED_COST, BINNED_UPDATE_COST = 0.6, 1.5
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
@@ -26,14 +23,24 @@ MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each need
 
 def most_direct_entries(scatter: Scatter) -> int:
     """The size of the largest level that should be summed directly."""
-    pieces = MOST_FLOATING_PIECES if scatter.floating else MOST_PIECES
-    columns = sum(grid.width for grid in scatter.builder.layout.encoding.grids)
-    piece = _piece_entries(scatter)
-    most = min(pieces * piece, MOST_PARAMS // columns)
-    if all(level.size <= most for level in scatter.grid.levels):
-        return most
+    builder, piece = scatter.builder, _piece_entries(scatter)
+    columns = sum(grid.width for grid in builder.layout.encoding.grids)
+    largest = max(level.size for level in scatter.grid.levels)
+    if largest <= min(_most_pieces(scatter) * piece, MOST_PARAMS // columns):
+        return largest
     # More pieces pay only by sparing the binning kernels, to which a small batch is best left.
-    return 0 if scatter.builder.is_small else min(2 * piece, most)
+    return 0 if builder.is_small else min(2 * piece, MOST_PARAMS // columns, largest - 1)
+
+
+def _most_pieces(scatter: Scatter) -> int:
+    """Each feature of each piece visits every row, so beyond these, binning is cheaper."""
+    builder = scatter.builder
+    if scatter.floating:  # which visits them twice
+        return 2
+    if builder.is_crowded or not builder.may_share_card:
+        return 4
+    # Beside direct sums, a binned level costs two or three visits, or with tangents four.
+    return 2 if scatter.grid.n_features == 1 or builder.job.parts > 1 else 1
 
 
 def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0) -> Launch:

@@ -8,7 +8,7 @@ from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_pass
 from ngpnet.plan.request import FieldSpec, Pass
-from tests.field.cases import Case, mlp
+from tests.field.cases import Case, grid, mlp
 from tests.plan.test_compiles import CARDS, VOLUME, WIDE
 
 
@@ -53,6 +53,17 @@ def test_direct_sums_leave_most_of_the_card_to_binned_ones():
     assert (direct.kernel.name, binned.kernel.name) == ("ngpnet_sum_direct", "ngpnet_sum_binned")
     assert direct.blocks.most < CARDS[90].multiprocessors / 2
     assert binned.starts_early
+
+
+@pytest.mark.parametrize(
+    ("features", "log2_size", "is_binned"),
+    [(2, 15, False), (2, 16, True), (1, 16, False), (1, 17, True)],
+)
+def test_a_level_of_a_few_pieces_is_binned_where_that_is_cheaper(features, log2_size, is_binned):
+    case = Case("pieces", 3, grid(8, features, log2_size, 16, 2), mlp(64, 1), 1)
+    plan = backward_plan(case, 90)
+    for schedule, expected in (plan.large, is_binned), (plan.small, False), (plan.crowded, False):
+        assert any(each.kernel.name == "ngpnet_bin" for each in schedule.launches) == expected
 
 
 def test_small_levels_are_staged_beside_the_gather_of_the_others():
