@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ngpnet.torch.internals import version_of
+from ngpnet.torch.internals import copy_all, version_of
 from ngpnet.torch.schedules import Optimizers, Schedules, parameters
-from ngpnet.torch.trees import map_leaves
+from ngpnet.torch.trees import leaves, map_leaves
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 
@@ -73,8 +73,7 @@ class Capture:
 
     @torch.no_grad()
     def replay(self, inputs: list[Tensor]) -> Any:
-        for ours, given in zip(self.inputs, inputs, strict=True):
-            ours.copy_(given)
+        copy_all(self.inputs, inputs)
         for ours, param in zip(self.gradients_in, self.params, strict=True):
             if ours is not None and ours is not param.grad:
                 ours.copy_(param.grad)
@@ -84,7 +83,9 @@ class Capture:
             inputs[index].copy_(self.inputs[index])
         for gradient, param in zip(self.gradients_out, self.params, strict=True):
             param.grad = gradient
-        return map_leaves(self.results, lambda x: x.clone() if isinstance(x, Tensor) else x)
+        results = map_leaves(self.results, _blank)
+        copy_all(_tensors_in(results), _tensors_in(self.results))
+        return results
 
 
 def detached(result: Any) -> Any:
@@ -97,6 +98,14 @@ def detached(result: Any) -> Any:
         "a graphed function may return tensors, numbers and strings, in tuples, lists, dicts and "
         f"dataclasses, but not a {type(result).__name__}"
     )
+
+
+def _blank(result: Any) -> Any:
+    return torch.empty_like(result) if isinstance(result, Tensor) else result
+
+
+def _tensors_in(results: Any) -> list[Tensor]:
+    return [result for result in leaves(results) if isinstance(result, Tensor)]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What we must ask of PyTorch by private names. No other file uses one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, cast
@@ -87,6 +87,18 @@ def mark_written(tensors: list[Tensor]) -> None:
     """Tells autograd what an operator would: that these have changed in place."""
     for each in tensors if _MARKS_ONE_AT_A_TIME else [tensors]:
         torch.autograd.graph.increment_version(each)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`copy_` for each pair. Those of float32 share a launch, which not every type can."""
+    together = []
+    for target, source in zip(targets, sources, strict=True):
+        if target.dtype is torch.float32:
+            together.append((target, source))
+        else:
+            target.copy_(source)
+    if together:
+        torch._foreach_copy_(*zip(*together, strict=True))
 
 
 def accept_loss_scaling(optimizer: Any) -> Any:

@@ -191,6 +191,20 @@ def test_arguments_and_results_may_be_nested_and_an_argument_written(device):
     compare(device, script, most_run=4, body=body)
 
 
+def test_tensors_of_any_type_and_layout_pass_in_and_out(device):
+    step = tcnn.graphed(lambda *tensors: [each.clone() for each in tensors], warmup=1)
+
+    def batch(start):
+        numbers = torch.arange(start, start + 12.0, device=device).view(3, 4)
+        others = numbers.long(), numbers.half(), numbers.to(torch.uint16), numbers > 5
+        return numbers, numbers.T, numbers[:, ::2], numbers[0, 0], numbers[:0], *others
+
+    batches = [batch(start) for start in range(5)]
+    results = [step(*each) for each in batches]
+    for ours, given in zip(results, batches, strict=True):
+        assert [(t.dtype, t.tolist()) for t in ours] == [(t.dtype, t.tolist()) for t in given]
+
+
 def test_stochastic_interpolation_draws_afresh(device):
     def gradients(decorate):
         module = tcnn.Encoding(3, GRID | {"stochastic_interpolation": True}, device=device)
