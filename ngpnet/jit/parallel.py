@@ -22,7 +22,7 @@ class _Background:
 
     The slowest kernels go first. Threads start one by one, lest a first module's quick kernels take
     them all, and keep the next module's slow ones waiting. Spare kernels, which may never be
-    needed, go last and get half the cores: two threads of one core slow each other.
+    needed, go last and get only half the cores, since nothing can interrupt them.
 
     They never touch a GPU, so they cannot disturb a capture. Unlike an executor's threads, they
     leave what has not begun when the main thread ends.
