@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from cuda.bindings import driver
 
 import ngpnet
 from benchmarks.workloads import N_BATCHES
+from ngpnet.jit.parallel import BACKGROUND_THREAD_NAME
 
 N_CALLS, N_REPEATS = 20, 7
 _BURST_MICROSECONDS = 10_000  # of a brief timing
@@ -50,6 +52,12 @@ def time_briefly(clock: Clock, call: Call) -> float:
     return statistics.median(clock.microseconds(burst) for _ in range(5)) / n_calls
 
 
+def wait_for_compiler() -> None:
+    """A first call leaves kernels compiling in the background, which would slow the host."""
+    while any(thread.name == BACKGROUND_THREAD_NAME for thread in threading.enumerate()):
+        time.sleep(0.01)
+
+
 class HostClock:
     card = "CPU"
 
@@ -68,6 +76,7 @@ class EventClock:
         self.card: str = _checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
 
     def microseconds(self, work: Callable[[], object]) -> float:
+        wait_for_compiler()
         stream = driver.CUstream(self.stream)
         with self._events() as (start, end):
             _checked(driver.cuEventRecord(start, stream))

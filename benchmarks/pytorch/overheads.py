@@ -24,6 +24,7 @@ from benchmarks.peer import import_peer, peer_if_usable
 from benchmarks.pytorch.nothing import Nothing
 from benchmarks.pytorch.shapes import mlp, read_groups
 from benchmarks.pytorch.work import Backward, Eikonal
+from benchmarks.timing import wait_for_compiler
 from benchmarks.workloads import hash_grid
 
 SHAPES = {shape.name: shape for group in read_groups().values() for shape in group}
@@ -39,8 +40,8 @@ def host(library: Any, device: str) -> Figures:
     batch = SHAPES["small"].draw(0, device)
     ours, nothing = Backward(SHAPES["small"].module(library)), Backward(Nothing(device))
     narrow = batch._replace(dy=batch.dy[:, :1].contiguous())
-    # Or this variant would still be compiling in the background, and taking the GIL.
-    ours(batch._replace(x=batch.x.clone().requires_grad_()))
+    ours(batch)
+    wait_for_compiler()
 
     def microseconds(call: Callable[[], object]) -> float:
         return _seconds(lambda: [call() is None for _ in range(N_CALLS)], device) / N_CALLS * 1e6

@@ -13,6 +13,7 @@ from ngpnet.plan.program import Kernel
 Compiler = Callable[[Kernel], bytes]
 _Job = tuple[Compiler, Kernel]
 
+BACKGROUND_THREAD_NAME = "ngpnet-compile-ahead"
 _WAIT_SECONDS = 0.1  # on Windows, Ctrl-C takes effect only between waits
 _SECONDS_BETWEEN_THREADS = 0.02
 
@@ -57,7 +58,7 @@ class _Background:
         if self._n_threads < self._most_threads() and not self._is_one_starting:
             delay = _SECONDS_BETWEEN_THREADS if self._n_threads else 0
             thread = Timer(delay, self._work)
-            thread.name, thread.daemon = "ngpnet-compile-ahead", False
+            thread.name, thread.daemon = BACKGROUND_THREAD_NAME, False
             with suppress(RuntimeError):  # no thread can be started
                 thread.start()
                 self._n_threads, self._is_one_starting = self._n_threads + 1, True
