@@ -11,17 +11,27 @@ from cpython.weakref cimport PyWeakref_NewRef
 from ngpnet._runtime.dlpack cimport DLTensor
 from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
 
+
+cdef extern from "Python.h":
+    object PyInstanceMethod_New(object function)
+
+
 cdef int FLOAT32 = type_code_named("float32")
 
 
 @cython.final
 cdef class EagerCalls:
-    """`forward` and `backward` make an autograd function, whose `apply` must be set as `record`."""
+    """`forward` and `backward` make an autograd function, whose `apply` must be set as `record`.
+
+    `node_method` is `backward`, in the form that binds to a node.
+    """
 
     cdef public object record
+    cdef readonly object node_method
     cdef Inspector inspector
     cdef tuple unusual_modes
     cdef object forward_level, is_grad_enabled, wanted_gradients, any_backward, passes_for, device
+    cdef object watches_frames
     cdef dict input_dtypes  # by type code
 
     def __init__(self, framework):
@@ -30,6 +40,8 @@ cdef class EagerCalls:
         self.unusual_modes, self.forward_level = framework.unusual_modes, framework.forward_level
         self.wanted_gradients, self.any_backward = framework.wanted_gradients, framework.backward
         self.passes_for, self.device = framework.passes_for, framework.device
+        self.watches_frames = framework.watches_frames
+        self.node_method = PyInstanceMethod_New(self.backward)
         self.input_dtypes = {type_code_named(name): dtype for name, dtype in framework.input_dtypes}
 
     def call_module(self, x, params, config, active_levels, third_order):
@@ -69,6 +81,8 @@ cdef class EagerCalls:
         """Runs the pass itself, unless that must be recorded, or shared with another node."""
         cdef DLTensor view
         if self.is_grad_enabled() or not self.is_eager() or hasattr(node, "pair"):
+            return self.any_backward(node, dy)
+        if self.watches_frames():  # `torch.compile` would trace whatever Python this calls
             return self.any_backward(node, dy)
         cdef tuple wanted = node.needs_input_grad
         if wanted[0] and wanted[1]:

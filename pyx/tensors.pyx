@@ -156,14 +156,6 @@ cdef class TensorRunner:
                 append(&shape, size)
         return shape
 
-    cdef bint matches(self, const DLTensor* view, const Shape* shape, int binding) noexcept:
-        if view.ndim != shape.ndim or gpu_of(view) != self.allocator.gpu:
-            return False
-        for axis in range(shape.ndim):
-            if view.shape[axis] != shape.sizes[axis]:
-                return False
-        return type_code_of(view) == self.type_codes[binding]
-
     cdef object new_result(self, Arguments given, int binding):
         cdef Shape shape = self.shape_of(given, binding)
         result = self.allocator.new_tensor(&shape, self.dtypes[binding])
@@ -176,28 +168,43 @@ cdef class TensorRunner:
         """Binds `x`, which tells the sizes, and `params`."""
         cdef Arguments given = Arguments.__new__(Arguments)
         cdef DLTensor view
+        cdef bint is_bound = False
         given.call = begin_call(self.runner.device, self.stream())
         given.bindings[BIND_ACTIVE_LEVELS] = self.level_count
         if self.inspector.is_plain(x, &view) and view.ndim == 2:
             given.bindings[BIND_N_FIELDS], given.bindings[BIND_N] = 1, view.shape[0]
+            is_bound = self.bind_view(given, BIND_X, &view)
         else:
             shape = x.shape
             given.has_fields_axis = len(shape) == 3
             given.bindings[BIND_N_FIELDS] = shape[0] if given.has_fields_axis else 1
             given.bindings[BIND_N] = shape[<int>given.has_fields_axis]
-        self.bind(given, BIND_X, x)
+        if not is_bound:
+            self.bind(given, BIND_X, x)
         self.bind(given, BIND_PARAMS, params)
         return given
+
+    cdef bint bind_view(self, Arguments given, int binding, const DLTensor* view) except -1:
+        """Binds a plain tensor, if it has the right shape, type and device."""
+        cdef Shape shape = self.shape_of(given, binding)
+        if view.ndim != shape.ndim or gpu_of(view) != self.allocator.gpu:
+            return False
+        for axis in range(shape.ndim):
+            if view.shape[axis] != shape.sizes[axis]:
+                return False
+        if type_code_of(view) != self.type_codes[binding]:
+            return False
+        given.bindings[binding] = <size_t>view.data
+        return True
 
     cdef object bind(self, Arguments given, int binding, tensor):
         """Returns `tensor` in the form that its pointer promises. Python converts or refuses it."""
         if tensor is None:
             return None
-        cdef Shape shape = self.shape_of(given, binding)
         cdef DLTensor view
-        if self.inspector.is_plain(tensor, &view) and self.matches(&view, &shape, binding):
-            given.bindings[binding] = <size_t>view.data
+        if self.inspector.is_plain(tensor, &view) and self.bind_view(given, binding, &view):
             return tensor
+        cdef Shape shape = self.shape_of(given, binding)
         name, dtype = self.names[binding], self.dtypes[binding]
         tensor = self.dense(name, tensor, as_tuple(shape.sizes, shape.ndim), dtype, self.device)
         given.copies = [*(given.copies or ()), tensor]

@@ -4,6 +4,8 @@ from typing import Any, final
 @final
 class EagerCalls:
     record: Callable[..., Any]
+    @property
+    def node_method(self) -> Callable[..., Any]: ...
     def __init__(self, framework: Any) -> None: ...
     def call_module(
         self, x: Any, params: Any, config: str, active_levels: int | None, third_order: str

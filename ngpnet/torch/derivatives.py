@@ -36,6 +36,7 @@ from ngpnet.torch.internals import (
     remember,
     unusual_modes,
     wanted_gradients,
+    watches_frames,
     with_short_calls,
 )
 from ngpnet.torch.pairs import Work, pair, work_for
@@ -151,11 +152,11 @@ eager = EagerCalls(
         passes_for=passes_for,
         unusual_modes=unusual_modes,
         wanted_gradients=wanted_gradients,
+        watches_frames=watches_frames,
     )
 )
 
 
-@with_short_calls
 class EagerForward(torch.autograd.Function):
     """`Forward` in PyTorch's older style of function, which `torch.func` cannot transform.
 
@@ -163,10 +164,10 @@ class EagerForward(torch.autograd.Function):
     """
 
     forward = staticmethod(eager.forward)
-    backward = staticmethod(never_compiled(eager.backward))
+    backward = staticmethod(Forward.backward)
 
 
-eager.record = EagerForward.record
+eager.record = with_short_calls(EagerForward, eager.node_method).record
 
 
 @with_short_calls

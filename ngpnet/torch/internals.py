@@ -27,6 +27,8 @@ _n_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._
 # What `is_eager` asks, for pyx/eager.pyx to ask with no Python frame.
 unusual_modes = is_transformed, _n_dispatch_modes, _is_jit_tracing
 forward_level = partial(getattr, forward_ad, "_current_level")
+# Whether this thread runs below a compiled function. Older versions cannot tell.
+watches_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 inspector = Inspector(
     getattr(Tensor, "__dlpack_c_exchange_api__", None), Tensor, torch.nn.Parameter, Tensor.is_neg
 )
@@ -139,14 +141,15 @@ def forward_hooks(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
     return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
 
 
-def with_short_calls(function: Any) -> Any:
+def with_short_calls(function: Any, node_method: Any = None) -> Any:
     """Readies an autograd function for `apply`, by skipping two layers of PyTorch's Python.
 
     `record` is `function.apply` less the layer that serves `torch.func`, which inspects a signature
-    on every call and takes longer than a small batch does. The node's layer only finds `backward`.
+    on every call and takes longer than a small batch does. The node's layer only finds `backward`,
+    for which `node_method` may stand in.
     """
     function.record = super(Function, function).apply
-    function._backward_cls.apply = function.backward
+    function._backward_cls.apply = node_method or function.backward
     return function
 
 

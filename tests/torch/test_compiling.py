@@ -48,6 +48,22 @@ def test_a_compiled_function_can_set_off_a_watched_backward():
         torch.compile(lambda total: (total * 1e-9).backward(), backend="eager")(total)
 
 
+def test_a_compiled_function_traces_nothing_of_an_eager_calls_backward():
+    module, x = make_module("cpu"), points("cpu", 9, grad=True)
+    y, dy, graphs = module(x), torch.randn(9, 2), []
+    wanted = expected("backward", x, module.params, dy)
+    module.params.data = torch.stack([module.params.data] * 2, 1)[:, 0]  # Python makes it dense
+
+    def note(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(lambda y: y.backward(dy), backend=note)(y)
+    assert not graphs
+    assert_close((x.grad, module.params.grad), wanted)
+
+
 def test_a_second_derivative_is_right_or_raises(device):
     module, x = make_module(device), points(device, 9, grad=True)
 

@@ -98,4 +98,4 @@ def test_a_plain_call_and_its_backward_enter_few_of_our_python_functions(device,
         finally:
             sys.setprofile(None)
     # A CPU's stream comes from a lambda.
-    assert set(entered) - {"<lambda>"} == {"forward", "params_of", "guarded"}
+    assert set(entered) - {"<lambda>"} == {"forward", "params_of"}
