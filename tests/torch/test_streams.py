@@ -85,7 +85,7 @@ def test_a_whole_training_step_can_be_captured(device, loss, n):
 
 def test_a_capture_may_be_the_first_call_of_its_size(device):
     unshared = GRID | {"n_levels": 7}  # so that no other test has loaded its kernels
-    module = tcnn.NetworkWithInputEncoding(3, 2, unshared, MLP, device=device)
+    module = tcnn.NetworkWithInputEncoding(3, 2, unshared, MLP, device=device, precision="float32")
     x, graph = points(device, 2**16), torch.cuda.CUDAGraph()
 
     def gradient(rows):
