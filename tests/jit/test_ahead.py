@@ -26,6 +26,17 @@ def _idle_background(monkeypatch):
     monkeypatch.setattr(parallel, "_background", parallel._Background())
 
 
+def held_compiler():
+    """A compiler, the queue of the names that it begins, and the event that lets it end."""
+    begun, may_end = queue.Queue(), threading.Event()
+
+    def compile_one(kernel):
+        begun.put(kernel.name)
+        assert may_end.wait(PATIENCE)
+
+    return compile_one, begun, may_end
+
+
 def test_a_caller_neither_repeats_the_work_nor_queues_behind_it(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     compiled, has_begun, may_end = [], threading.Event(), threading.Event()
@@ -54,12 +65,7 @@ def test_kernels_with_much_shared_memory_go_first(monkeypatch):
 
 def test_spare_kernels_go_last_unless_they_become_likely(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 1)
-    compiled, may_end = queue.Queue(), threading.Event()
-
-    def compile_one(kernel):
-        compiled.put(kernel.name)
-        assert may_end.wait(PATIENCE)
-
+    compile_one, compiled, may_end = held_compiler()
     compile_ahead(compile_one, [Kernel("first", "", 32)])
     assert compiled.get(timeout=PATIENCE) == "first"
     compile_ahead(compile_one, [Kernel("big", "", 32, 4096), A], spare=True)
@@ -71,12 +77,7 @@ def test_spare_kernels_go_last_unless_they_become_likely(monkeypatch):
 
 def test_spare_kernels_leave_half_the_cores(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 4)
-    begun, may_end = queue.Queue(), threading.Event()
-
-    def compile_one(kernel):
-        begun.put(kernel.name)
-        assert may_end.wait(PATIENCE)
-
+    compile_one, begun, may_end = held_compiler()
     try:
         compile_ahead(compile_one, [A, B, C], spare=True)
         assert {begun.get(timeout=PATIENCE) for _ in range(2)} == {"a", "b"}
