@@ -52,7 +52,7 @@ def declare_bindings() -> Path:
 
 def extension(source: Path, bindings: Path) -> Extension:
     headers = [*PYX.glob("*.h"), INCLUDE / "ngpnet.h", bindings]
-    if source.stem in ("cpu", "draws"):
+    if source.stem in ("cpu", "draws", "lazy_adam"):
         headers += [*PYX.glob("cpu/*.h"), *Path("cuda_src/math").glob("*.cuh")]
     return Extension(
         f"ngpnet._runtime.{source.stem}",

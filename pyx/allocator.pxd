@@ -15,6 +15,8 @@ cdef class Allocator:
     cdef object new_tensor(self, const Shape* shape, dtype)
     cdef object take_scratch(self, size_t size, stream)
     cdef int give_back(self, address, size_t size, stream) except -1
+    cdef int enter(self) except? -2
+    cdef int leave(self, int earlier_gpu) except -1
 
 
 cdef tuple as_tuple(const int64_t* numbers, int count)

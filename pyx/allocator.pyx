@@ -23,18 +23,16 @@ cdef class Allocator:
             steps[axis] = count
             count *= max(shape.sizes[axis], 1)
         sizes, strides = as_tuple(shape.sizes, shape.ndim), as_tuple(steps, shape.ndim)
-        if self.gpu < 0:
-            return self.empty_strided(sizes, strides, dtype)
-        earlier_device = self.enter_device(self.gpu)
+        cdef int earlier_gpu = self.enter()
         try:
             return self.empty_strided(sizes, strides, dtype)
         finally:
-            self.leave_device(earlier_device)
+            self.leave(earlier_gpu)
 
     cdef object take_scratch(self, size_t size, stream):
         """An address for work on `stream`, which must be the current one, until `give_back`."""
         cdef size_t power_of_two = 1
-        earlier_device = self.enter_device(self.gpu)
+        cdef int earlier_gpu = self.enter()
         try:
             if size > MOST_SMALL_BYTES:
                 return self.take_large(size, stream)
@@ -42,7 +40,7 @@ cdef class Allocator:
                 power_of_two *= 2
             return self.allocate(power_of_two, stream)
         finally:
-            self.leave_device(earlier_device)
+            self.leave(earlier_gpu)
 
     cdef int give_back(self, address, size_t size, stream) except -1:
         """Once the work is enqueued."""
@@ -51,6 +49,15 @@ cdef class Allocator:
                 self.give_back_large(address, stream)
         finally:
             self.deallocate(address)
+        return 0
+
+    cdef int enter(self) except? -2:
+        """Makes its GPU the current one, and returns the one that was."""
+        return self.gpu if self.gpu < 0 else self.enter_device(self.gpu)
+
+    cdef int leave(self, int earlier_gpu) except -1:
+        if earlier_gpu != self.gpu:
+            self.leave_device(earlier_gpu)
         return 0
 
 

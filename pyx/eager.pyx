@@ -80,9 +80,9 @@ cdef class EagerCalls:
     def backward(self, node, dy):
         """Runs the pass itself, unless that must be recorded, or shared with another node."""
         cdef DLTensor view
-        if self.is_grad_enabled() or not self.is_eager() or hasattr(node, "pair"):
-            return self.any_backward(node, dy)
-        if self.watches_frames():  # `torch.compile` would trace whatever Python this calls
+        # While it watches frames, `torch.compile` would trace whatever Python this calls.
+        is_usual = not self.is_grad_enabled() and self.is_eager() and not self.watches_frames()
+        if not is_usual or hasattr(node, "pair"):
             return self.any_backward(node, dy)
         cdef tuple wanted = node.needs_input_grad
         if wanted[0] and wanted[1]:

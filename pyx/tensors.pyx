@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t, uint64_t
 from ngpnet._runtime.allocator cimport Allocator, Shape, as_tuple
 from ngpnet._runtime.call cimport Call, begin_call, require
 from ngpnet._runtime.dlpack cimport DLTensor
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
+from ngpnet._runtime.inspector cimport Inspector, gpu_of, has_shape, type_code_named, type_code_of
 from ngpnet._runtime.program cimport TILE_ROWS, aligned
 from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
 from ngpnet._runtime.bindings cimport *
@@ -120,7 +120,7 @@ cdef class TensorRunner:
         self.bind(given, BIND_U, u)
         self.bind(given, BIND_V, v)
         if saved is not None:
-            given.has_slopes = len(saved) > self.shape_of(given, BIND_SAVED).sizes[0]
+            given.has_slopes = saved.numel() > self.shape_of(given, BIND_SAVED).sizes[0]
             self.bind(given, BIND_SAVED, saved)
         given.bindings[BIND_ACCUMULATE] = dparams is not None
         if dparams is None and wanted[1]:
@@ -187,11 +187,8 @@ cdef class TensorRunner:
     cdef bint bind_view(self, Arguments given, int binding, const DLTensor* view) except -1:
         """Binds a plain tensor, if it has the right shape, type and device."""
         cdef Shape shape = self.shape_of(given, binding)
-        if view.ndim != shape.ndim or gpu_of(view) != self.allocator.gpu:
+        if not has_shape(view, shape.sizes, shape.ndim) or gpu_of(view) != self.allocator.gpu:
             return False
-        for axis in range(shape.ndim):
-            if view.shape[axis] != shape.sizes[axis]:
-                return False
         if type_code_of(view) != self.type_codes[binding]:
             return False
         given.bindings[binding] = <size_t>view.data

@@ -5,14 +5,13 @@
 
 namespace ngpnet {
 
-// These two are packed by ngpnet/optimizers/lazy_adam.py.
+// These two are filled in by pyx/lazy_adam.pyx.
 struct LazyAdamSettings {
   u64 rate_at, beta1_at;  // addresses of floats that replace `rate` and `beta1`, or 0; a graph reads them afresh
   float rate, beta1;
   float beta2_share;  // 1 - beta2, which would lose digits if it were taken after rounding
   float epsilon, weight_decay;
   float network_rate_factor, network_weight_decay;
-  float unused;
 };
 
 // Five arrays of `size` floats, of which the first `n_network` are a network's. The tensors of a call lie in a row,

@@ -12,7 +12,6 @@ and an absent cotangent or tangent are None, and stay None down to the choice of
 """
 
 import warnings
-from functools import cache
 from math import inf
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +46,7 @@ from ngpnet.torch.tensors import (
     TensorPasses,
     Tensors,
     Wanted,
+    device_of,
     passes_for,
 )
 
@@ -144,7 +144,7 @@ class Forward(_PassFunction):
 eager = EagerCalls(
     SimpleNamespace(
         backward=Forward.backward,  # autograd ignores a surplus None among its results
-        device=cache(lambda gpu: torch.device("cpu" if gpu < 0 else f"cuda:{gpu}")),
+        device=device_of,
         forward_level=forward_level,
         input_dtypes=[(str(dtype).removeprefix("torch."), dtype) for dtype in INPUT_DTYPES],
         inspector=inspector,

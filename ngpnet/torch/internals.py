@@ -88,7 +88,7 @@ def version_of(tensor: Tensor) -> int:
 def mark_written(tensors: list[Tensor]) -> None:
     """Tells autograd what an operator would: that these have changed in place."""
     for each in tensors if _MARKS_ONE_AT_A_TIME else [tensors]:
-        torch.autograd.graph.increment_version(each)
+        torch._C._increment_version(each)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

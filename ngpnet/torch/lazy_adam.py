@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, float32, strided
 
-from ngpnet.optimizers import lazy_adam
+from ngpnet._runtime.lazy_adam import LazySteps
 from ngpnet.torch.internals import (
     accept_loss_scaling,
+    inspector,
     is_profiled,
     mark_written,
     never_compiled,
@@ -17,6 +20,7 @@ from ngpnet.torch.internals import (
     with_short_steps,
 )
 from ngpnet.torch.modules import live_modules
+from ngpnet.torch.tensors import device_of
 
 Group = dict[str, Any]
 
@@ -44,7 +48,7 @@ class LazyAdam(torch.optim.Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
     ) -> None:
-        self._steppers: dict[int, _Stepper | None] = {}  # by the parameter's `id`
+        self._steps = LazySteps(_FRAMEWORK)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | _NETWORK_DEFAULTS)
 
@@ -69,7 +73,7 @@ class LazyAdam(torch.optim.Optimizer):
             group.update(_NETWORK_DEFAULTS | group)
             _check_settings(group)
         super().__setstate__(state)
-        self._steppers = {}
+        self._steps = LazySteps(_FRAMEWORK)
 
     @never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -87,136 +91,75 @@ class LazyAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches: dict[str, _Batch] = {}  # by device
-        earlier, self._steppers = self._steppers, {}  # lets go of parameters that were taken out
-        for group in self.param_groups:
-            for param in group["params"]:
-                stepper = self._steppers[id(param)] = earlier.get(id(param))
-                if (gradient := param.grad) is None:
-                    continue
-                state = self.state[param]
-                if stepper is None or not stepper.serves(param, state):
-                    stepper = self._steppers[id(param)] = _Stepper(param, state)
-                if stepper.device_name not in batches:
-                    batches[stepper.device_name] = _Batch(stepper)
-                batches[stepper.device_name].add(stepper, gradient, group)
-        for batch in batches.values():
-            # `GradScaler` sets these two around its call.
-            batch.run(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        # `GradScaler` sets these two around its call.
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self._steps.take(self.param_groups, self.state, scale, found_inf)
         return loss
 
 
-class _Stepper:
-    """A parameter and its state, checked once for as long as they stay where they are."""
+def _conform(param: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> list[Tensor]:
+    """The kernel's five arrays, whose floats pair up by address. It makes or converts the state."""
+    _check_parameter(param)
+    shape, device, is_row_major = param.shape, param.device, param.is_contiguous()
+    dense_strides = None if is_row_major else torch.empty_like(param, device="meta").stride()
 
-    def __init__(self, param: Tensor, state: dict[str, Tensor]) -> None:
-        _check_parameter(param)
-        self.param, self.device, self.device_name = param, param.device, str(param.device)
-        self.stream = stream_getter(param.device)
-        self.shape, self.strides = param.shape, param.stride()
-        dense = torch.empty_like(param, device="meta")  # in the same order, as the state is
-        self.dense_strides, self.is_row_major = dense.stride(), dense.is_contiguous()
-        self.has_gaps = self.strides != self.dense_strides
-        for name in _STATE:
-            state[name] = self._conformed(name, state.get(name))
-        # While these are held, nothing else can come to lie at their addresses.
-        self.weights, *self.state = param.detach(), *(state[name].detach() for name in _STATE)
-        self.addresses = tuple(each.data_ptr() for each in (self.weights, *self.state))
-        module = _module_of(param)
-        n_network = 0 if module is None else module.field.spec.layout.n_network_params
-        self.sizes = param.numel(), n_network
-
-    def serves(self, param: Tensor, state: dict[str, Tensor]) -> bool:
-        try:
-            m, v, counts = state["exp_avg"], state["exp_avg_sq"], state["step"]
-        except KeyError:
-            return False
-        if (param.data_ptr(), m.data_ptr(), v.data_ptr(), counts.data_ptr()) != self.addresses:
-            return False
-        return param.shape == self.shape and param.stride() == self.strides
-
-    def is_like(self, tensor: Tensor) -> bool:
-        """Whether its floats pair up with the state's by address."""
+    def fits(tensor: Tensor) -> bool:
         if tensor.layout is not strided or tensor.dtype is not float32 or tensor.is_neg():
             return False
-        if tensor.shape != self.shape or tensor.device != self.device:
+        if tensor.shape != shape or tensor.device != device:
             return False
-        return (
-            tensor.is_contiguous() if self.is_row_major else tensor.stride() == self.dense_strides
+        return tensor.is_contiguous() if is_row_major else tensor.stride() == dense_strides
+
+    arrays = [each if fits(each) else _copy_like(param, each) for each in (param, gradient)]
+    for name in _STATE:
+        if (value := state.get(name)) is None or not fits(value):
+            value = state[name] = _new_state(param, name, value)
+        arrays.append(value)
+    return arrays
+
+
+def _new_state(param: Tensor, name: str, value: Tensor | None) -> Tensor:
+    if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "LazyAdam makes its state in a parameter's first step, and a CUDA graph would do so at "
+            "every replay: take one step before the capture"
         )
-
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(self.param).copy_(tensor.detach().to_dense())
-
-    def _conformed(self, name: str, value: Tensor | None) -> Tensor:
-        if value is not None and self.is_like(value):
-            return value
-        if self.param.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "LazyAdam makes its state in a parameter's first step, and a CUDA graph would do "
-                "so at every replay: take one step before the capture"
-            )
-        if value is None:
-            return torch.zeros_like(self.param)
-        if value.shape != self.shape and (name != "step" or value.dim()):  # AdamW has one count
-            found, wanted = tuple(value.shape), tuple(self.shape)
-            raise ValueError(f"{name} has shape {found}, but its parameter has {wanted}")
-        return self.copy_of(value)
+    if value is None:
+        return torch.zeros_like(param)
+    if value.shape != param.shape and (name != "step" or value.dim()):  # AdamW has one count
+        found, wanted = tuple(value.shape), tuple(param.shape)
+        raise ValueError(f"{name} has shape {found}, but its parameter has {wanted}")
+    return _copy_like(param, value)
 
 
-class _Batch:
-    """One step's work on the device of its `first` parameter."""
+def _copy_like(param: Tensor, tensor: Tensor) -> Tensor:
+    return torch.empty_like(param).copy_(tensor.detach().to_dense())
 
-    def __init__(self, first: _Stepper) -> None:
-        self.device, self.device_name, self.stream = first.device, first.device_name, first.stream
-        self.tensors: list[lazy_adam.Tensor] = []
-        self.params: list[Tensor] = []
-        self.stand_ins: list[tuple[Tensor, Tensor]] = []  # weights with gaps, and dense copies
-        self.kept: list[Tensor] = []  # other copies, which must last until the work is enqueued
-        self.group: Group | None = None
-        self.settings = b""
 
-    def add(self, stepper: _Stepper, gradient: Tensor, group: Group) -> None:
-        if group is not self.group:
-            self.group, self.settings = group, self._settings_of(group)
-        weights, m, v, counts = stepper.addresses
-        if stepper.has_gaps:
-            self.stand_ins.append((stepper.weights, dense := stepper.copy_of(stepper.weights)))
-            weights = dense.data_ptr()
-        if not stepper.is_like(gradient):
-            self.kept.append(gradient := stepper.copy_of(gradient))
-        size, n_network = stepper.sizes
-        listed = weights, gradient.data_ptr(), m, v, counts, size, n_network, self.settings
-        self.tensors.append(listed)
-        self.params.append(stepper.param)
+@cache
+def _place(gpu: int) -> tuple[torch.device, str, Callable[[], int | None]]:
+    device = device_of(gpu)
+    return device, str(device), stream_getter(device)
 
-    def run(self, scale: Tensor | None, found_inf: Tensor | None) -> None:
-        scaling = self._address(scale), self._address(found_inf)
-        lazy_adam.update(self.device_name, self.stream(), self.tensors, *scaling)
-        for weights, dense in self.stand_ins:
-            weights.copy_(dense)
-        mark_written(self.params)
 
-    def _settings_of(self, group: Group) -> bytes:
-        (rate, rate_at), (beta1, beta1_at) = map(self._scheduled, (group["lr"], group["betas"][0]))
-        decay, network_decay = group["weight_decay"], group["network_weight_decay"]
-        network = group["network_lr_factor"], decay if network_decay is None else network_decay
-        betas = beta1, float(group["betas"][1])
-        return lazy_adam.pack_settings(
-            rate, betas, group["eps"], decay, *network, rate_at, beta1_at
-        )
+def _float32_on(device: torch.device, number: Tensor) -> Tensor:
+    return number.to(device, float32, non_blocking=device.type == "cuda")
 
-    def _scheduled(self, value: float | Tensor) -> tuple[float, int]:
-        """A number, or else the address of one that only a wait could read."""
-        if isinstance(value, Tensor) and not value.is_cpu:
-            return 0.0, self._address(value)
-        return float(value), 0
 
-    def _address(self, number: Tensor | None) -> int:
-        if number is None:
-            return 0
-        self.kept.append(number.to(self.device, float32, non_blocking=self.device.type == "cuda"))
-        return self.kept[-1].data_ptr()
+def _network_size(param: Tensor) -> int:
+    module = _module_of(param)
+    return 0 if module is None else module.field.spec.layout.n_network_params
+
+
+_FRAMEWORK = SimpleNamespace(
+    conform=_conform,
+    float32_on=_float32_on,
+    inspector=inspector,
+    is_on_gpu=lambda value: isinstance(value, Tensor) and not value.is_cpu,
+    mark_written=mark_written,
+    network_size=_network_size,
+    place=_place,
+)
 
 
 def _module_of(param: Tensor) -> Any:

@@ -144,6 +144,12 @@ def _shared_field(config: str, device: torch.device, input_dtype: torch.dtype) -
     return SharedField(**json.loads(config), input_dtype=input_dtype, device=str(device))
 
 
+@cache
+def device_of(gpu: int) -> torch.device:
+    """The GPU of that ordinal, or the CPU for -1."""
+    return torch.device("cpu" if gpu < 0 else f"cuda:{gpu}")
+
+
 def dense(
     name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from ngpnet import DeviceArray
+from ngpnet._runtime.lazy_adam import LazyUpdate
 from ngpnet.jit import Target
 from ngpnet.jit.nvrtc import resource_report
 from ngpnet.optimizers import lazy_adam
@@ -41,9 +42,6 @@ class Case:
             for row, shift in zip(self.start, self.shifts, strict=True)
         ]
 
-    def listed(self, settings):
-        return (*(array.ptr for array in self.arrays), self.size, self.n_network, settings)
-
     def values(self):
         return np.stack([array.numpy() for array in self.arrays])
 
@@ -55,13 +53,20 @@ class Case:
         assert np.array_equal(values[:, is_idle], self.start[:, is_idle])
 
 
+def listed(device, cases, *settings):
+    update = LazyUpdate(device)
+    update.configure(*settings)
+    for case in cases:
+        update.add(*(array.ptr for array in case.arrays), case.size, case.n_network)
+    return update
+
+
 def test_tensors_of_any_size_and_alignment_follow_adamw_where_they_have_a_gradient(device):
     sizes = [0, 1, 0, 3, 4, 5, CHUNK - 1, CHUNK, 2 * CHUNK + 2, *range(10, 10 + TENSORS_PER_LAUNCH)]
     cases = [Case(device, size) for size in sizes]
     cases += [Case(device, 2 * CHUNK + 7, CHUNK + 3, shift) for shift in (0, 1, 2)]
     cases += [Case(device, 70001, 70001), Case(device, 11, 9)]
-    settings = lazy_adam.pack_settings(RATE, BETAS, EPSILON, DECAY, *NETWORK)
-    lazy_adam.update(device, None, [case.listed(settings) for case in cases])
+    listed(device, cases, RATE, *BETAS, EPSILON, DECAY, *NETWORK).run(None)
     for case in cases:
         case.check()
 
@@ -69,11 +74,11 @@ def test_tensors_of_any_size_and_alignment_follow_adamw_where_they_have_a_gradie
 def test_the_rate_the_first_beta_and_a_scalers_numbers_are_read_on_the_device(device):
     numbers = DeviceArray.from_numpy(np.float32([RATE, BETAS[0], 64, 0, 1]), device)
     rate, beta1, scale, no, yes = (numbers.ptr + 4 * index for index in range(5))
-    settings = lazy_adam.pack_settings(9, (0, BETAS[1]), EPSILON, DECAY, *NETWORK, rate, beta1)
+    settings = 9, 0, BETAS[1], EPSILON, DECAY, *NETWORK, rate, beta1
     case = Case(device, 103, 50)
-    lazy_adam.update(device, None, [case.listed(settings)], scale, yes)
+    listed(device, [case], *settings).run(None, scale, yes)
     assert np.array_equal(case.values(), case.start)
-    lazy_adam.update(device, None, [case.listed(settings)], scale, no)
+    listed(device, [case], *settings).run(None, scale, no)
     case.check(scale=64)
 
 
