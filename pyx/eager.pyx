@@ -30,17 +30,18 @@ cdef class EagerCalls:
     cdef readonly object node_method
     cdef Inspector inspector
     cdef tuple unusual_modes
-    cdef object forward_level, is_grad_enabled, wanted_gradients, any_backward, passes_for, device
-    cdef object watches_frames
+    cdef dict forward_mode
+    cdef str level_name
+    cdef object is_grad_enabled, wanted_gradients, any_backward, passes_for, device, watches_frames
     cdef dict input_dtypes  # by type code
 
     def __init__(self, framework):
         """`framework` is as in ngpnet/torch/derivatives.py."""
         self.inspector, self.is_grad_enabled = framework.inspector, framework.is_grad_enabled
-        self.unusual_modes, self.forward_level = framework.unusual_modes, framework.forward_level
+        self.forward_mode, self.level_name = framework.forward_level
         self.wanted_gradients, self.any_backward = framework.wanted_gradients, framework.backward
         self.passes_for, self.device = framework.passes_for, framework.device
-        self.watches_frames = framework.watches_frames
+        self.unusual_modes, self.watches_frames = framework.unusual_modes, framework.watches_frames
         self.node_method = PyInstanceMethod_New(self.backward)
         self.input_dtypes = {type_code_named(name): dtype for name, dtype in framework.input_dtypes}
 
@@ -98,7 +99,7 @@ cdef class EagerCalls:
         for is_active in self.unusual_modes:
             if is_active():
                 return False
-        return self.forward_level() < 0
+        return <long>self.forward_mode[self.level_name] < 0
 
 
 cpdef enlist(node, passes):

@@ -26,7 +26,7 @@ has_storage = torch._C._has_storage  # which the wrappers of either vmap and of 
 _n_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 # What `is_eager` asks, for pyx/eager.pyx to ask with no Python frame.
 unusual_modes = is_transformed, _n_dispatch_modes, _is_jit_tracing
-forward_level = partial(getattr, forward_ad, "_current_level")
+forward_level = vars(forward_ad), "_current_level"  # a namespace, and its name there
 # Whether this thread runs below a compiled function. Older versions cannot tell.
 watches_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 inspector = Inspector(

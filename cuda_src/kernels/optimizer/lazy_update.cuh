@@ -15,13 +15,16 @@ template <class Config> struct LazyUpdate {
 
   NGPNET_FN void run() const {
     if (scaling.skips_step()) return;
+    // From the end: a backward pass has just written there, and the next forward starts at the other. So both
+    // find some of a table's gradients or weights in L2.
+    const u64 chunk = block_count() - 1 - block_index();
     int index = 0;
     NGPNET_UNROLL
     for (int half = Config::n_tensors / 2; half > 0; half /= 2) {
-      if (tensors[index + half].first_chunk <= u64(block_index())) index += half;
+      if (tensors[index + half].first_chunk <= chunk) index += half;
     }
     const LazyAdamTensor tensor = tensors[index];
-    const u64 start = (block_index() - tensor.first_chunk) * Config::chunk;
+    const u64 start = (chunk - tensor.first_chunk) * Config::chunk;
     const int size = int(least<u64>(tensor.size - start, Config::chunk));
 
     const u64 state = tensor.first_moments | tensor.second_moments | tensor.counts;
