@@ -3,8 +3,9 @@
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
-cdef size_t MOST_SMALL_BYTES = 2**25  # so much scratch or less is taken like any tensor
-SMALL_BYTES = MOST_SMALL_BYTES
+
+cpdef enum:
+    MOST_SMALL_BYTES = 1 << 25  # so much scratch or less is taken like any tensor
 
 
 cdef class Allocator:

@@ -62,15 +62,18 @@ cdef class Program:
     cdef int launch(self, uint64_t* bindings, Address workspace, Handle stream) except -1
 
 
+cdef enum:
+    SMALL, LARGE, CROWDED, N_SCHEDULES
+
+
 cdef class GpuProgram(Program):
-    cdef Schedule small, large, crowded
-    cdef Schedule* schedules[3]  # those, in that order
+    cdef Schedule schedules[N_SCHEDULES]
     cdef int64_t small_rows  # -1 without a small schedule
     cdef int64_t crowd  # more than any call has, without a crowded one
-    cdef dict kernels_by_schedule  # by its address
+    cdef list kernels_of  # each of `schedules`
 
-    cdef int load_schedule(self, Schedule* schedule) except -1
-    cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
+    cdef int load_schedule(self, int index) except -1
+    cdef int schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil
 
 
 cdef int read_bindings(dict values, uint64_t* bindings) except -1

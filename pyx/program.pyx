@@ -119,56 +119,53 @@ cdef void skip_fields(uint64_t* bindings, const uint64_t* strides, int64_t count
 cdef class GpuProgram(Program):
     """A `Plan`, for a device."""
 
-    def __cinit__(self, *arguments):
-        self.schedules[:] = [&self.small, &self.large, &self.crowded]
-
     def __init__(self, plan, device):
         """Compiles nothing: its sizes are known without that."""
         self.device, self.action = get_device(device), "enqueuing kernels"
         self.small_rows = plan.small_rows if plan.small else -1
         self.crowd = plan.crowd if plan.crowded else INT64_MAX
-        self.kernels_by_schedule = {}
         cdef int i
-        for i, schedule in enumerate([plan.small, plan.large, plan.crowded]):
-            kernels = translate(self.schedules[i], schedule) if schedule else []
-            self.kernels_by_schedule[<uintptr_t>self.schedules[i]] = kernels
-            self.kernels += kernels
+        self.kernels_of = [
+            translate(&self.schedules[i], schedule) if schedule else []
+            for i, schedule in enumerate([plan.small, plan.large, plan.crowded])
+        ]
+        self.kernels = sum(self.kernels_of, [])
 
     def __dealloc__(self):
         """Ignores failure: at exit, or in a forked child, the driver is gone."""
         cdef Visit visit
-        cdef Schedule* schedule
-        for schedule in self.schedules:
-            if schedule.replay.has_graph() and not enter(&self.device.context, &visit):
-                schedule.replay.clear(self.device.context.driver)
+        for i in range(<int>N_SCHEDULES):
+            if self.schedules[i].replay.has_graph() and not enter(&self.device.context, &visit):
+                self.schedules[i].replay.clear(self.device.context.driver)
                 leave(&self.device.context, &visit, 0)
 
     cdef int load(self) except -1:
-        cdef Schedule* schedule
-        for schedule in self.schedules:
-            self.load_schedule(schedule)
+        for i in range(<int>N_SCHEDULES):
+            self.load_schedule(i)
         return 0
 
     cdef int load_for(self, int64_t n, int64_t n_fields) except -1:
-        cdef Schedule* schedule = self.schedule_for(n, n_fields)
-        if not schedule.is_loaded:
-            self.load_schedule(schedule)
+        cdef int index = self.schedule_for(n, n_fields)
+        if not self.schedules[index].is_loaded:
+            self.load_schedule(index)
             self.device.compile_ahead(self.kernels, spare=True)
         return 0
 
     cdef int compile_ahead(self) except -1:
-        self.device.compile_ahead(self.kernels_by_schedule[<uintptr_t>&self.large], spare=False)
-        return self.device.compile_ahead(self.kernels, spare=True)
+        self.device.compile_ahead(self.kernels_of[LARGE], spare=False)
+        others = self.kernels_of[SMALL] + self.kernels_of[CROWDED]
+        return self.device.compile_ahead(others, spare=True)
 
-    cdef int load_schedule(self, Schedule* schedule) except -1:
+    cdef int load_schedule(self, int index) except -1:
         """Threads that race here write the same values."""
+        cdef Schedule* schedule = &self.schedules[index]
         cdef Launch* launch
         cdef size_t i
         if schedule.is_loaded:
             return 0
         if not self.device.is_gpu:
             raise ValueError("plans run on a GPU, not on the CPU")
-        kernels = self.kernels_by_schedule[<uintptr_t>schedule]
+        kernels = self.kernels_of[index]
         self.device.load(kernels)
         cdef bint may_start_early = self.device.limits.architecture >= 90 and is_on("EARLY_START")
         cdef bint may_replay = self.device.context.driver.graph_launch != NULL and is_on("REPLAY")
@@ -180,13 +177,13 @@ cdef class GpuProgram(Program):
         schedule.is_loaded = True
         return 0
 
-    cdef Schedule* schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
+    cdef int schedule_for(self, int64_t n, int64_t n_fields) noexcept nogil:
         if n > self.small_rows:
-            return &self.large
-        return &self.small if n_fields < self.crowd else &self.crowded
+            return LARGE
+        return SMALL if n_fields < self.crowd else CROWDED
 
     cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
-        cdef size_t size = scratch_of_one(self.schedule_for(n, n_fields), n)
+        cdef size_t size = scratch_of_one(&self.schedules[self.schedule_for(n, n_fields)], n)
         cdef size_t at_once = min(n_fields, <int64_t>MOST_FIELDS_AT_ONCE)
         if at_once > 1:
             size = max(size, min(at_once * aligned(size), <size_t>SCRATCH_AT_ONCE))
@@ -216,7 +213,7 @@ cdef class GpuProgram(Program):
             if status:
                 return leave(context, &visit, status)
         bindings[BIND_SCRATCH] = aligned(pooled or workspace)
-        cdef Schedule* schedule = self.schedule_for(n, n_fields)
+        cdef Schedule* schedule = &self.schedules[self.schedule_for(n, n_fields)]
         status = enqueue(&context.driver, schedule, self.extents, bindings, stream)
         if pooled:
             freed = free_on(context, stream, pooled)

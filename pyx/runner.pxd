@@ -32,7 +32,7 @@ cdef class Runner:
     cdef size_t buffer_bytes(self, int binding, const uint64_t* bindings) noexcept nogil
     cdef bint has_results(self, const uint64_t* bindings) noexcept nogil
     cdef Status fill_zeros(self, uint64_t* bindings, Handle stream) noexcept nogil
-    cdef int write_zeros(self, Call call, uint64_t* bindings) except -1
+    cdef int write_zeros(self, uint64_t* bindings, Handle stream) except -1
 
 
 cdef class FieldRunner(Runner):
@@ -41,7 +41,6 @@ cdef class FieldRunner(Runner):
     cdef size_t saved_bytes(self, int64_t n, int64_t n_fields) noexcept nogil
     cdef int missing_binding(self, int kind, const uint64_t* bindings) noexcept nogil
     cdef bint has_work(self, int kind, const uint64_t* bindings) noexcept nogil
-    cdef size_t scratch_bytes(self, int kind, const uint64_t* bindings) except? 1
     cdef int run_pass(self, Call call, int kind, uint64_t* bindings, workspace) except -1
 
 

@@ -130,9 +130,9 @@ cdef class Runner:
                 status = status or self.device.fill_zeros(bindings[binding], size, stream)
         return status
 
-    cdef int write_zeros(self, Call call, uint64_t* bindings) except -1:
+    cdef int write_zeros(self, uint64_t* bindings, Handle stream) except -1:
         with nogil:
-            status = self.fill_zeros(bindings, call.raw_stream)
+            status = self.fill_zeros(bindings, stream)
         return self.device.check(status, "zeroing")
 
 
@@ -181,16 +181,9 @@ cdef class FieldRunner(Runner):
                 return True
         return TANGENT_BINDINGS[kind].empty()
 
-    cdef size_t scratch_bytes(self, int kind, const uint64_t* bindings) except? 1:
-        """The workspace of this very call."""
-        if not self.has_work(kind, bindings):
-            return 0
-        cdef Program program = self.program(variant_of(kind, bindings))
-        return program.scratch_bytes(bindings[BIND_N], bindings[BIND_N_FIELDS])
-
     cdef int run_pass(self, Call call, int kind, uint64_t* bindings, workspace) except -1:
         if not self.has_work(kind, bindings):
-            return self.write_zeros(call, bindings)
+            return self.write_zeros(bindings, call.raw_stream)
         return self.run(call, variant_of(kind, bindings), bindings, workspace)
 
     def run_named(self, Call call, str name, dict values, workspace):

@@ -7,11 +7,15 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ngpnet._runtime.allocator cimport Allocator, Shape, as_tuple
-from ngpnet._runtime.call cimport Call, begin_call, require
+from ngpnet._runtime.call cimport begin_call, require
+from ngpnet._runtime.device cimport stream_handle
 from ngpnet._runtime.dlpack cimport DLTensor
+from ngpnet._runtime.driver cimport Handle
 from ngpnet._runtime.inspector cimport Inspector, gpu_of, has_shape, type_code_named, type_code_of
-from ngpnet._runtime.program cimport TILE_ROWS, aligned
-from ngpnet._runtime.runner cimport BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner
+from ngpnet._runtime.program cimport TILE_ROWS, Program, aligned
+from ngpnet._runtime.runner cimport (
+    BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner, variant_of
+)
 from ngpnet._runtime.bindings cimport *
 
 from ngpnet.plan.program import Binding
@@ -23,7 +27,6 @@ from ngpnet.plan.program import Binding
 cdef class Arguments:
     """Of one pass."""
 
-    cdef Call call
     cdef uint64_t bindings[BIND_COUNT]
     cdef bint has_fields_axis
     cdef bint has_slopes  # at the end of `saved`
@@ -169,7 +172,6 @@ cdef class TensorRunner:
         cdef Arguments given = Arguments.__new__(Arguments)
         cdef DLTensor view
         cdef bint is_bound = False
-        given.call = begin_call(self.runner.device, self.stream())
         given.bindings[BIND_ACTIVE_LEVELS] = self.level_count
         if self.inspector.is_plain(x, &view) and view.ndim == 2:
             given.bindings[BIND_N_FIELDS], given.bindings[BIND_N] = 1, view.shape[0]
@@ -208,7 +210,8 @@ cdef class TensorRunner:
         if binding == BIND_SAVED:
             given.bindings[binding] = tensor.data_ptr()
         else:
-            self.runner.read(given.call, given.bindings, binding, tensor.data_ptr())
+            call = begin_call(self.runner.device, None)  # which checks the alignment
+            self.runner.read(call, given.bindings, binding, tensor.data_ptr())
         return tensor
 
     cdef int run(self, Arguments given, int kind) except -1:
@@ -223,14 +226,21 @@ cdef class TensorRunner:
         if given.has_slopes and uses_slopes and self.runner.extents[BIND_SLOPES].per_tile:
             before = self.runner.buffer_bytes(BIND_SAVED, bindings)
             bindings[BIND_SLOPES] = bindings[BIND_SAVED] + before
-        cdef size_t size = self.runner.scratch_bytes(kind, bindings)
+        return self.enqueue(kind, bindings, self.stream())
+
+    cdef int enqueue(self, int kind, uint64_t* bindings, stream) except -1:
+        cdef Handle handle = stream_handle(self.runner.device, stream)
+        if not self.runner.has_work(kind, bindings):
+            return self.runner.write_zeros(bindings, handle)
+        cdef Program program = self.runner.program(variant_of(kind, bindings))
+        cdef size_t size = program.scratch_bytes(bindings[BIND_N], bindings[BIND_N_FIELDS])
         if size == 0 or self.allocator.gpu < 0:
-            return self.runner.run_pass(given.call, kind, bindings, None)
-        workspace = self.allocator.take_scratch(size, given.call.stream_owner)
+            return program.launch(bindings, 0, handle)
+        workspace = self.allocator.take_scratch(size, stream)
         try:
-            return self.runner.run_pass(given.call, kind, bindings, workspace)
+            return program.launch(bindings, workspace, handle)
         finally:
-            self.allocator.give_back(workspace, size, given.call.stream_owner)
+            self.allocator.give_back(workspace, size, stream)
 
 
 cdef inline void append(Shape* shape, int64_t size) noexcept:

@@ -95,7 +95,7 @@ cdef class Stepper:
         loss.is_captured, loss.is_unordered = call.is_captured(), not is_ordered
         bindings[BIND_LOSS] = loss.address
         if bindings[BIND_N] == 0:
-            self.runner.write_zeros(call, bindings)
+            self.runner.write_zeros(bindings, call.raw_stream)
         else:
             self.run(call, bindings, (updates, batch.terms, batch.drawn), updates)
         call.finish()

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-SMALL_BYTES: int
+MOST_SMALL_BYTES: int
 
 class Allocator:
     def __init__(

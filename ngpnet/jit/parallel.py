@@ -23,7 +23,8 @@ class _Background:
 
     The slowest kernels go first. Threads start one by one, lest a first module's quick kernels take
     them all, and keep the next module's slow ones waiting. Spare kernels, which may never be
-    needed, go last and get only half the cores, since nothing can interrupt them.
+    needed, wait until the others have ended, since busy cores slow each other. They get only half
+    the cores, since nothing can interrupt them.
 
     They never touch a GPU, so they cannot disturb a capture. Unlike an executor's threads, they
     leave what has not begun when the main thread ends.
@@ -33,6 +34,7 @@ class _Background:
         self._waiting: dict[_Job, bool] = {}  # whether each is spare
         self._begun: dict[_Job, Future[bytes]] = {}
         self._n_threads, self._is_one_starting = 0, False
+        self._n_likely_under_way = 0
         self._lock = Lock()
 
     def add(self, jobs: Iterable[_Job], are_spare: bool) -> None:
@@ -52,7 +54,9 @@ class _Background:
         if not (self._waiting and main_thread().is_alive()):
             return 0
         cores = os.cpu_count() or 1
-        return max(cores // 2, 1) if all(self._waiting.values()) else cores
+        if not all(self._waiting.values()):
+            return cores
+        return 0 if self._n_likely_under_way else max(cores // 2, 1)
 
     def _start_thread(self) -> None:
         if self._n_threads < self._most_threads() and not self._is_one_starting:
@@ -66,13 +70,16 @@ class _Background:
     def _work(self) -> None:
         with self._lock:
             self._is_one_starting = False
+        is_likely = False
         while True:
             with self._lock:
+                self._n_likely_under_way -= is_likely
                 if self._n_threads > self._most_threads():
                     self._n_threads -= 1
                     return
                 compile_one, kernel = job = max(self._waiting, key=self._urgency)
-                del self._waiting[job]
+                is_likely = not self._waiting.pop(job)
+                self._n_likely_under_way += is_likely
                 image = self._begun[job] = Future()
                 self._start_thread()
             try:

@@ -24,12 +24,12 @@ MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each need
 def most_direct_entries(scatter: Scatter) -> int:
     """The size of the largest level that should be summed directly."""
     builder, piece = scatter.builder, _piece_entries(scatter)
-    columns = sum(grid.width for grid in builder.layout.encoding.grids)
+    affordable = MOST_PARAMS // sum(grid.width for grid in builder.layout.encoding.grids)
     largest = max(level.size for level in scatter.grid.levels)
-    if largest <= min(_most_pieces(scatter) * piece, MOST_PARAMS // columns):
+    if largest <= min(_most_pieces(scatter) * piece, affordable):
         return largest
     # More pieces pay only by sparing the binning kernels, to which a small batch is best left.
-    return 0 if builder.is_small else min(2 * piece, MOST_PARAMS // columns, largest - 1)
+    return 0 if builder.is_small else min(2 * piece, affordable, largest - 1)
 
 
 def _most_pieces(scatter: Scatter) -> int:

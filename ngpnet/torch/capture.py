@@ -59,6 +59,7 @@ class Capture:
             for param, gradient in zip(self.params, before, strict=True):
                 param.grad = gradient
 
+        self.outputs = [result for result in leaves(self.results) if isinstance(result, Tensor)]
         # A gradient from before the call is an input too, unless `zero_grad` only dropped it.
         used = read | set(map(id, after))
         for tensor, version in zip(before + self.inputs, versions, strict=True):
@@ -83,9 +84,10 @@ class Capture:
             inputs[index].copy_(self.inputs[index])
         for gradient, param in zip(self.gradients_out, self.params, strict=True):
             param.grad = gradient
-        results = map_leaves(self.results, _blank)
-        copy_all(_tensors_in(results), _tensors_in(self.results))
-        return results
+        copies = list(map(torch.empty_like, self.outputs))
+        copy_all(copies, self.outputs)
+        rest = iter(copies)
+        return map_leaves(self.results, lambda old: next(rest) if isinstance(old, Tensor) else old)
 
 
 def detached(result: Any) -> Any:
@@ -98,14 +100,6 @@ def detached(result: Any) -> Any:
         "a graphed function may return tensors, numbers and strings, in tuples, lists, dicts and "
         f"dataclasses, but not a {type(result).__name__}"
     )
-
-
-def _blank(result: Any) -> Any:
-    return torch.empty_like(result) if isinstance(result, Tensor) else result
-
-
-def _tensors_in(results: Any) -> list[Tensor]:
-    return [result for result in leaves(results) if isinstance(result, Tensor)]
 
 
 @contextmanager

@@ -75,6 +75,20 @@ def test_spare_kernels_go_last_unless_they_become_likely(monkeypatch):
     assert [compiled.get(timeout=PATIENCE) for _ in range(3)] == ["a", "b", "big"]
 
 
+def test_spare_kernels_wait_until_the_likely_ones_have_ended(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    compile_one, begun, may_end = held_compiler()
+    try:
+        compile_ahead(compile_one, [A])
+        compile_ahead(compile_one, [B, C], spare=True)
+        assert begun.get(timeout=PATIENCE) == "a"
+        with pytest.raises(queue.Empty):
+            begun.get(timeout=0.2)
+    finally:
+        may_end.set()
+    assert {begun.get(timeout=PATIENCE) for _ in range(2)} == {"b", "c"}
+
+
 def test_spare_kernels_leave_half_the_cores(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 4)
     compile_one, begun, may_end = held_compiler()

@@ -258,3 +258,45 @@ def test_a_bad_group_is_refused(group, error, message):
     with pytest.raises(error, match=message):
         optimizer.add_param_group({"params": [torch.ones(2)]} | group)
     assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("name", ["gradient", "exp_avg", "exp_avg_sq", "step"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: (-t)._neg_view(), lambda t: t.T.contiguous().T, lambda t: t.repeat(1, 2)[:, :3]],
+    ids=["negated", "transposed", "strided"],
+)
+def test_an_odd_gradient_or_state_gives_the_bits_of_a_plain_one(device, name, change):
+    results = []
+    for form in (change, torch.clone):
+        param = Parameter(torch.ones(3, 3, device=device))
+        optimizer = LazyAdam([param], **SETTINGS)
+        take_steps(optimizer, [0])
+        state = optimizer.state[param]
+        state["step"][0] = 5
+        if name == "gradient":
+            param.grad = form(param.grad)
+        else:
+            state[name] = form(state[name])
+        optimizer.step()
+        results.append(torch.stack([param, *state.values()]))
+    assert torch.equal(*results)
+
+
+def test_a_step_that_raises_has_changed_no_parameter(device):
+    params = [Parameter(torch.zeros(2, device=device)) for _ in range(2)]
+    optimizer = LazyAdam(params)
+    optimizer.state[params[1]]["exp_avg"] = torch.zeros(2, 1, device=device)
+    with pytest.raises(ValueError, match="exp_avg has shape"):
+        take_steps(optimizer, [0])
+    assert not any(param.any() for param in params)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32])
+def test_a_state_of_another_type_is_converted(device, dtype):
+    param = Parameter(torch.zeros(2, device=device))
+    optimizer = LazyAdam([param])
+    take_steps(optimizer, [0])
+    optimizer.state[param]["step"] = torch.tensor([3, 7], dtype=dtype, device=device)
+    optimizer.step()
+    assert optimizer.state[param]["step"].tolist() == [4, 8]

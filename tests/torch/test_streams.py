@@ -7,7 +7,7 @@ import torch
 
 import ngpnet.torch as tcnn
 from ngpnet import Pass
-from ngpnet._runtime.allocator import SMALL_BYTES
+from ngpnet._runtime.allocator import MOST_SMALL_BYTES
 from tests.torch.subjects import GRID, MLP, assert_close, make_module, points
 
 pytestmark = pytest.mark.backends("cuda")
@@ -100,7 +100,7 @@ def test_a_capture_may_be_the_first_call_of_its_size(device):
 
 def test_streams_do_not_share_large_scratch(device):
     module, batches = make_module(device), [points(device, 2**20) for _ in range(2)]
-    assert module.field.workspace_bytes(2**20, Pass("backward", dparams=True)) > SMALL_BYTES
+    assert module.field.workspace_bytes(2**20, Pass("backward", dparams=True)) > MOST_SMALL_BYTES
     wanted = [torch.autograd.grad(value_loss(module, x), module.params)[0] for x in batches]
     twins, streams = (
         [copy.deepcopy(module) for _ in batches],
