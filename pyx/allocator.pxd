@@ -1,11 +1,6 @@
 from libc.stdint cimport int64_t
 
-from ngpnet._runtime.dlpack cimport MOST_AXES
-
-
-cdef struct Shape:
-    int ndim
-    int64_t sizes[MOST_AXES]
+from ngpnet._runtime.inspector cimport Shape
 
 
 cdef class Allocator:

@@ -3,6 +3,8 @@
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
+from ngpnet._runtime.dlpack cimport MOST_AXES
+
 
 cpdef enum:
     MOST_SMALL_BYTES = 1 << 25  # so much scratch or less is taken like any tensor

@@ -8,8 +8,7 @@ Whatever is unusual goes on to ngpnet/torch/derivatives.py.
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 
-from ngpnet._runtime.dlpack cimport DLTensor
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, type_code_named, type_code_of
+from ngpnet._runtime.inspector cimport Inspector, Plain, type_code_named
 
 
 cdef extern from "Python.h":
@@ -47,18 +46,18 @@ cdef class EagerCalls:
 
     def call_module(self, x, params, config, active_levels, third_order):
         """`evaluate`, or None if the call is not eager or a tensor needs converting."""
-        cdef DLTensor of_x, of_params
+        cdef Plain of_x, of_params
         if not self.is_eager():
             return None
         if not (self.inspector.is_plain(x, &of_x) and self.inspector.is_plain(params, &of_params)):
             return None
-        dtype = self.input_dtypes.get(type_code_of(&of_x))
-        if dtype is None or type_code_of(&of_params) != FLOAT32:
+        dtype = self.input_dtypes.get(of_x.type_code)
+        if dtype is None or of_params.type_code != FLOAT32:
             return None
-        if of_x.ndim != 2 or gpu_of(&of_x) != gpu_of(&of_params):
+        if of_x.shape.ndim != 2 or of_x.gpu != of_params.gpu:
             return None
-        n, width = of_x.shape[0], of_x.shape[1]
-        device = self.device(gpu_of(&of_params))
+        n, width = of_x.shape.sizes[0], of_x.shape.sizes[1]
+        device = self.device(of_params.gpu)
         passes = self.passes_for(config, device, active_levels, third_order, dtype)
         return self.evaluate(x, params, passes, n) if width == passes.n_input_dims else None
 
@@ -80,7 +79,7 @@ cdef class EagerCalls:
 
     def backward(self, node, dy):
         """Runs the pass itself, unless that must be recorded, or shared with another node."""
-        cdef DLTensor view
+        cdef Plain of_dy
         # While it watches frames, `torch.compile` would trace whatever Python this calls.
         is_usual = not self.is_grad_enabled() and self.is_eager() and not self.watches_frames()
         if not is_usual or hasattr(node, "pair"):
@@ -88,7 +87,7 @@ cdef class EagerCalls:
         cdef tuple wanted = node.needs_input_grad
         if wanted[0] and wanted[1]:
             wanted = self.wanted_gradients(node)
-        if not self.inspector.is_plain(dy, &view) or (wanted[1] and has_peers(node)):
+        if not self.inspector.is_plain(dy, &of_dy) or (wanted[1] and has_peers(node)):
             return self.any_backward(node, dy)
         x, params, saved = node.saved_tensors
         dx, dparams = node.passes.backward(x, params, dy, saved, wanted[:2])

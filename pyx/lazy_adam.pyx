@@ -9,8 +9,7 @@ from libc.string cimport memset
 from libcpp.vector cimport vector
 
 from ngpnet._runtime.device cimport stream_handle
-from ngpnet._runtime.dlpack cimport DLTensor
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, has_shape, type_code_named, type_code_of
+from ngpnet._runtime.inspector cimport Inspector, Plain, are_equal, count_elements, type_code_named
 from ngpnet._runtime.program cimport Program
 from ngpnet._runtime.bindings cimport BIND_COUNT, BIND_N
 
@@ -163,19 +162,15 @@ cdef class Batch:
 
     cdef uint64_t read_plain(self, tuple arrays, uint64_t* addresses) except? 1:
         """Their size, if all are plain float32 of one shape on one device. Otherwise 0."""
-        cdef DLTensor views[N_ARRAYS]
-        cdef uint64_t size = 1
+        cdef Plain found[N_ARRAYS]
         for i in range(<int>N_ARRAYS):
-            if not self.steps.inspector.is_plain(arrays[i], &views[i]):
+            if not self.steps.inspector.is_plain(arrays[i], &found[i]):
                 return 0
-            if type_code_of(&views[i]) != FLOAT32 or gpu_of(&views[i]) != gpu_of(&views[0]):
+            is_alike = found[i].gpu == found[0].gpu and are_equal(&found[i].shape, &found[0].shape)
+            if found[i].type_code != FLOAT32 or not is_alike:
                 return 0
-            if not has_shape(&views[i], views[0].shape, views[0].ndim):
-                return 0
-            addresses[i] = <uintptr_t>views[i].data
-        for i in range(views[0].ndim):
-            size *= views[0].shape[i]
-        return size
+            addresses[i] = found[i].address
+        return count_elements(&found[0].shape)
 
     cdef int configure(self, group) except -1:
         self.group = group

@@ -6,12 +6,11 @@ It is compiled for the host's sake, and knows the framework only through Python 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from ngpnet._runtime.allocator cimport Allocator, Shape, as_tuple
+from ngpnet._runtime.allocator cimport Allocator, as_tuple
 from ngpnet._runtime.call cimport begin_call, require
 from ngpnet._runtime.device cimport stream_handle
-from ngpnet._runtime.dlpack cimport DLTensor
 from ngpnet._runtime.driver cimport Handle
-from ngpnet._runtime.inspector cimport Inspector, gpu_of, has_shape, type_code_named, type_code_of
+from ngpnet._runtime.inspector cimport Inspector, Plain, Shape, are_equal, type_code_named
 from ngpnet._runtime.program cimport TILE_ROWS, Program, aligned
 from ngpnet._runtime.runner cimport (
     BACKWARD, DOUBLE_BACKWARD, FORWARD, TRIPLE_BACKWARD, FieldRunner, variant_of
@@ -170,12 +169,12 @@ cdef class TensorRunner:
     cdef Arguments begin(self, x, params):
         """Binds `x`, which tells the sizes, and `params`."""
         cdef Arguments given = Arguments.__new__(Arguments)
-        cdef DLTensor view
+        cdef Plain plain
         cdef bint is_bound = False
         given.bindings[BIND_ACTIVE_LEVELS] = self.level_count
-        if self.inspector.is_plain(x, &view) and view.ndim == 2:
-            given.bindings[BIND_N_FIELDS], given.bindings[BIND_N] = 1, view.shape[0]
-            is_bound = self.bind_view(given, BIND_X, &view)
+        if self.inspector.is_plain(x, &plain) and plain.shape.ndim == 2:
+            given.bindings[BIND_N_FIELDS], given.bindings[BIND_N] = 1, plain.shape.sizes[0]
+            is_bound = self.bind_plain(given, BIND_X, &plain)
         else:
             shape = x.shape
             given.has_fields_axis = len(shape) == 3
@@ -186,22 +185,22 @@ cdef class TensorRunner:
         self.bind(given, BIND_PARAMS, params)
         return given
 
-    cdef bint bind_view(self, Arguments given, int binding, const DLTensor* view) except -1:
-        """Binds a plain tensor, if it has the right shape, type and device."""
+    cdef bint bind_plain(self, Arguments given, int binding, const Plain* plain) except -1:
+        """Binds it if it has the right shape, type and device."""
         cdef Shape shape = self.shape_of(given, binding)
-        if not has_shape(view, shape.sizes, shape.ndim) or gpu_of(view) != self.allocator.gpu:
+        if plain.gpu != self.allocator.gpu or plain.type_code != self.type_codes[binding]:
             return False
-        if type_code_of(view) != self.type_codes[binding]:
+        if not are_equal(&plain.shape, &shape):
             return False
-        given.bindings[binding] = <size_t>view.data
+        given.bindings[binding] = plain.address
         return True
 
     cdef object bind(self, Arguments given, int binding, tensor):
         """Returns `tensor` in the form that its pointer promises. Python converts or refuses it."""
         if tensor is None:
             return None
-        cdef DLTensor view
-        if self.inspector.is_plain(tensor, &view) and self.bind_view(given, binding, &view):
+        cdef Plain plain
+        if self.inspector.is_plain(tensor, &plain) and self.bind_plain(given, binding, &plain):
             return tensor
         cdef Shape shape = self.shape_of(given, binding)
         name, dtype = self.names[binding], self.dtypes[binding]

@@ -29,9 +29,14 @@ unusual_modes = is_transformed, _n_dispatch_modes, _is_jit_tracing
 forward_level = vars(forward_ad), "_current_level"  # a namespace, and its name there
 # Whether this thread runs below a compiled function. Older versions cannot tell.
 watches_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
-inspector = Inspector(
-    getattr(Tensor, "__dlpack_c_exchange_api__", None), Tensor, torch.nn.Parameter, Tensor.is_neg
+exchange_api = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # from 2.10 on
+tensor_traits = SimpleNamespace(
+    dtypes={name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "uint8")},
+    is_negated=Tensor.is_neg,
+    parameter_type=torch.nn.Parameter,
+    tensor_type=Tensor,
 )
+inspector = Inspector(exchange_api, tensor_traits)
 _MARKS_ONE_AT_A_TIME = torch.__version__.startswith(("2.4.", "2.5."))
 is_profiled = torch.autograd._profiler_enabled
 will_execute = torch._C._will_engine_execute_node

@@ -9,7 +9,16 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ngpnet
+from ngpnet.torch.internals import exchange_api, inspector, tensor_traits, watches_frames
 from tests.torch.subjects import assert_close, expected, make_module, points
+
+
+@pytest.fixture(autouse=True, params=["exported", "by-attributes"])
+def _either_inspection(request):
+    """The second is that of a PyTorch without DLPack's C table."""
+    inspector.__init__(exchange_api if request.param == "exported" else None, tensor_traits)
+    yield
+    inspector.__init__(exchange_api, tensor_traits)
 
 
 class Subclass(torch.Tensor):
@@ -74,9 +83,7 @@ def test_a_warning_about_a_conversion_points_at_the_modules_caller():
     assert [each.filename for each in caught] == [__file__]
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this PyTorch has no C table"
-)
+@pytest.mark.skipif(watches_frames(), reason="this PyTorch cannot tell whether it is compiling")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_plain_call_and_its_backward_enter_few_of_our_python_functions(device, dtype):
     module, x, dy = (
