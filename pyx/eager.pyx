@@ -98,7 +98,7 @@ cdef class EagerCalls:
         for is_active in self.unusual_modes:
             if is_active():
                 return False
-        return <long>self.forward_mode[self.level_name] < 0
+        return <int>self.forward_mode[self.level_name] < 0
 
 
 cpdef enlist(node, passes):

@@ -67,7 +67,8 @@ cdef enum:
 
 
 cdef class GpuProgram(Program):
-    cdef Schedule schedules[N_SCHEDULES]
+    cdef Schedule small, large, crowded  # Cython would not destroy an array of them
+    cdef Schedule* schedules[N_SCHEDULES]
     cdef int64_t small_rows  # -1 without a small schedule
     cdef int64_t crowd  # more than any call has, without a crowded one
     cdef list kernels_of  # each of `schedules`

@@ -119,6 +119,9 @@ cdef void skip_fields(uint64_t* bindings, const uint64_t* strides, int64_t count
 cdef class GpuProgram(Program):
     """A `Plan`, for a device."""
 
+    def __cinit__(self, *arguments):
+        self.schedules[:] = [&self.small, &self.large, &self.crowded]
+
     def __init__(self, plan, device):
         """Compiles nothing: its sizes are known without that."""
         self.device, self.action = get_device(device), "enqueuing kernels"
@@ -126,7 +129,7 @@ cdef class GpuProgram(Program):
         self.crowd = plan.crowd if plan.crowded else INT64_MAX
         cdef int i
         self.kernels_of = [
-            translate(&self.schedules[i], schedule) if schedule else []
+            translate(self.schedules[i], schedule) if schedule else []
             for i, schedule in enumerate([plan.small, plan.large, plan.crowded])
         ]
         self.kernels = sum(self.kernels_of, [])
@@ -158,7 +161,7 @@ cdef class GpuProgram(Program):
 
     cdef int load_schedule(self, int index) except -1:
         """Threads that race here write the same values."""
-        cdef Schedule* schedule = &self.schedules[index]
+        cdef Schedule* schedule = self.schedules[index]
         cdef Launch* launch
         cdef size_t i
         if schedule.is_loaded:
@@ -183,7 +186,7 @@ cdef class GpuProgram(Program):
         return SMALL if n_fields < self.crowd else CROWDED
 
     cdef size_t scratch_bytes(self, int64_t n, int64_t n_fields) noexcept nogil:
-        cdef size_t size = scratch_of_one(&self.schedules[self.schedule_for(n, n_fields)], n)
+        cdef size_t size = scratch_of_one(self.schedules[self.schedule_for(n, n_fields)], n)
         cdef size_t at_once = min(n_fields, <int64_t>MOST_FIELDS_AT_ONCE)
         if at_once > 1:
             size = max(size, min(at_once * aligned(size), <size_t>SCRATCH_AT_ONCE))
@@ -213,7 +216,7 @@ cdef class GpuProgram(Program):
             if status:
                 return leave(context, &visit, status)
         bindings[BIND_SCRATCH] = aligned(pooled or workspace)
-        cdef Schedule* schedule = &self.schedules[self.schedule_for(n, n_fields)]
+        cdef Schedule* schedule = self.schedules[self.schedule_for(n, n_fields)]
         status = enqueue(&context.driver, schedule, self.extents, bindings, stream)
         if pooled:
             freed = free_on(context, stream, pooled)

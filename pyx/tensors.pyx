@@ -75,13 +75,18 @@ cdef class TensorRunner:
         if any([grid.stochastic for grid in spec.layout.encoding.grids]):
             self.draw_seed = framework.draw_seed
 
-    cpdef saved_bytes(self, n, bint has_slopes=False):
+    def saved_bytes(self, n, bint has_slopes=False):
+        """`n` may be a tracer's symbol."""
+        fixed, per_row = self.saved_line(has_slopes)
+        return fixed + n * per_row
+
+    cdef (int64_t, int64_t) saved_line(self, bint has_slopes) noexcept:
         """`saved` grows by whole tiles of rows. A tracer would record that rounding, so this is a
         straight line above the steps: it meets each where its tile begins.
         """
         cdef size_t slopes = self.runner.extents[BIND_SLOPES].per_tile if has_slopes else 0
         per_row = (self.runner.saved_per_tile + slopes + TILE_ROWS - 1) // <size_t>TILE_ROWS
-        return self.runner.saved_bytes(1, 1) + slopes + n * per_row
+        return self.runner.saved_bytes(1, 1) + slopes, per_row
 
     def forward(self, x, params, tuple wanted):
         """`y` and `saved`. A third flag adds the grids' slopes to that, for `dx`."""
@@ -143,10 +148,12 @@ cdef class TensorRunner:
 
     cdef Shape shape_of(self, Arguments given, int binding) except *:
         cdef int64_t n = given.bindings[BIND_N], n_fields = given.bindings[BIND_N_FIELDS]
+        cdef int64_t fixed, per_row
         cdef Shape shape
         shape.ndim = 0
         if binding == BIND_SAVED:
-            append(&shape, n_fields * self.saved_bytes(n, given.has_slopes))
+            fixed, per_row = self.saved_line(given.has_slopes)
+            append(&shape, n_fields * (fixed + n * per_row))
             return shape
         if given.has_fields_axis:
             append(&shape, n_fields)

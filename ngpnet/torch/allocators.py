@@ -46,7 +46,7 @@ def allocator_for(device: torch.device) -> Allocator:
 class _GpuAllocator(Allocator):
     def __init__(self, device: torch.device, *functions: Any) -> None:
         super().__init__(device.index, *functions)
-        self._device = device
+        self._gpu = device.index
         self._is_cached = torch.cuda.get_allocator_backend() == "native"
         self._lent: dict[int, _Block] = {}  # by address
 
@@ -54,8 +54,10 @@ class _GpuAllocator(Allocator):
         # A captured graph has a pool of its own, which serves only the captured stream.
         if not self._is_cached or is_current_stream_capturing():
             return allocate(size, stream)
-        block = self._block_for(size, stream)
-        address = allocate(block.size, block.owner.handle)
+        block = _blocks.get(key := (self._gpu, stream))
+        if block is None or size > block.size:
+            block = _grown_block(key, size)
+        address = allocate(max(block.size, size), block.owner.handle)  # as other threads resize it
         self._lent[address] = block
         return address
 
@@ -63,19 +65,18 @@ class _GpuAllocator(Allocator):
         if block := self._lent.pop(address, None):
             block.owner.wait(stream)  # the allocator may wait only for that before it unmaps
 
-    def _block_for(self, size: int, stream: int) -> _Block:
-        key = self._device.index, stream
-        if key not in _blocks:
-            _blocks.setdefault(key, _Block(Stream(str(self._device), blocking=False)))
-        block = _blocks[key]
-        if size > block.size:
-            if block.size:
-                # The one way to be rid of the outgrown block. Some versions refuse while any
-                # thread fills a private pool.
-                with suppress(RuntimeError):
-                    torch.cuda.empty_cache()
-            block.size = round_up(size, floor_power_of_two(size) // 4)  # at most 20 times in all
-        return block
+
+def _grown_block(key: tuple[int, int], size: int) -> _Block:
+    if key not in _blocks:
+        _blocks.setdefault(key, _Block(Stream(f"cuda:{key[0]}", blocking=False)))
+    block = _blocks[key]
+    if block.size:
+        # The one way to be rid of the outgrown block. Some versions refuse while any thread fills a
+        # private pool.
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
+    block.size = round_up(size, floor_power_of_two(size) // 4)  # at most 20 times in all
+    return block
 
 
 def forget_sizes() -> None:

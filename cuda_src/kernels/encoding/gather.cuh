@@ -24,10 +24,15 @@ template <class Config> struct Gather : GatherArguments<Config> {
   using S = Scalar<Config::Encoding::parts>;
   static constexpr int D = Grid::n_inputs, F = Grid::n_features, lanes = Config::lanes, N = Config::lane_features;
 
+  bool from_finest;  // a trainer updates those levels last, so L2 still has some
+
   NGPNET_FN void run() const {
-    constexpr int n_groups = divide_up(Grid::n_levels - Config::first_level, Config::levels_per_block);
+    constexpr int per_block = Config::levels_per_block;
+    constexpr int n_groups = divide_up(Grid::n_levels - Config::first_level, per_block);
     const int blocks_per_group = block_count() / n_groups;
-    const int first_level = Config::first_level + block_index() / blocks_per_group * Config::levels_per_block;
+    const int n_before = block_index() / blocks_per_group * per_block;
+    const int begin = from_finest ? Grid::n_levels - n_before - per_block : Config::first_level + n_before;
+    const int end = least(begin + per_block, Grid::n_levels);
     const int row = (block_index() % blocks_per_group * Config::threads + thread_index()) / lanes;
     const int n = this->batch.size(), first = N < F ? lane_index() % lanes * N : 0;
     if (row >= round_up(n, warp_rows)) return;
@@ -36,7 +41,7 @@ template <class Config> struct Gather : GatherArguments<Config> {
     const bool aligned = this->tables.template is_aligned<Grid>();
 
     NGPNET_ROLLED
-    for (int l = first_level; l < least(first_level + Config::levels_per_block, Grid::n_levels); ++l) {
+    for (int l = greatest(begin, Config::first_level); l < end; ++l) {
       Features<D, N, S> features = {};
       if (l < this->active_levels && aligned) {
         specialise(Grid::level(l), [&](const Level& level) { features = gather<true>(point, level, first); });
