@@ -24,13 +24,14 @@ cdef extern from "math/lazy_adam.cuh" namespace "ngpnet":
 
     struct LazyAdamTensor:
         uint64_t weights, gradients, first_moments, second_moments, counts
-        uint64_t size, n_network
+        uint64_t size, n_network, has_short_counts
         LazyAdamSettings settings
         uint64_t first_chunk
 
 
 cdef enum:
-    N_ARRAYS = 5  # of a `LazyAdamTensor`
+    COUNTS = 4  # the last of a `LazyAdamTensor`'s arrays
+    N_ARRAYS
 
 
 cdef uint64_t CHUNK = plan.CHUNK
@@ -39,6 +40,10 @@ cdef int BIND_TENSORS, BIND_SCALE, BIND_FOUND_INF
 BIND_TENSORS, BIND_SCALE, BIND_FOUND_INF = plan.BUFFERS
 cdef object program_for = plan.program_for
 cdef int FLOAT32 = type_code_named("float32")
+cdef int INT16 = type_code_named("int16"), INT32 = type_code_named("int32")
+# Up to this beta, 2^15 steps leave a bias that float32 rounds away. So a count may stop there, and
+# int16 spares a ninth of the step's traffic.
+cdef double MOST_SHORT_BETA = 2 ** (-25 / 2.0**15)
 
 
 @cython.final
@@ -66,11 +71,13 @@ cdef class LazyUpdate:
     cpdef add(
         self, uint64_t weights, uint64_t gradients, uint64_t first_moments,
         uint64_t second_moments, uint64_t counts, uint64_t size, uint64_t n_network,
+        bint has_short_counts,
     ):
         self.tensors.emplace_back()
         cdef LazyAdamTensor* to = &self.tensors.back()
         to.weights, to.gradients, to.counts = weights, gradients, counts
         to.first_moments, to.second_moments = first_moments, second_moments
+        to.has_short_counts = has_short_counts
         to.size, to.n_network, to.settings = size, n_network, self.settings
 
     cpdef run(self, stream, uint64_t scale=0, uint64_t found_inf=0):
@@ -135,6 +142,7 @@ cdef class Batch:
     cdef LazyUpdate update
     cdef object device, stream
     cdef object group  # for which `update` is configured
+    cdef bint allows_short_counts  # by that group's betas
     cdef list params
     cdef list stand_ins  # parameters with gaps, and their dense copies
     cdef list copies  # which must last until the work is enqueued
@@ -145,37 +153,44 @@ cdef class Batch:
         self.params, self.stand_ins, self.copies = [], [], []
 
     cdef int add(self, param, gradient, state, group, uint64_t n_network) except -1:
-        cdef uint64_t at[N_ARRAYS]
+        cdef Plain found[N_ARRAYS]
+        if group is not self.group:
+            self.configure(group)
         arrays = param, gradient, state.get("exp_avg"), state.get("exp_avg_sq"), state.get("step")
-        cdef uint64_t size = self.read_plain(arrays, at)
-        if not size:
-            arrays = self.steps.conform(param, gradient, state)
-            at, size = [each.data_ptr() for each in arrays], param.numel()
+        if self.are_ready(arrays, found):
+            size, is_short = count_elements(&found[0].shape), found[COUNTS].type_code == INT16
+        else:
+            arrays = self.steps.conform(param, gradient, state, self.allows_short_counts)
+            size, is_short = param.numel(), arrays[COUNTS].element_size() == 2
+            for i in range(<int>N_ARRAYS):
+                found[i].address = arrays[i].data_ptr()
             self.copies.append(arrays)
             if arrays[0] is not param:
                 self.stand_ins.append((param.detach(), arrays[0]))
-        if group is not self.group:
-            self.configure(group)
-        self.update.add(at[0], at[1], at[2], at[3], at[4], size, n_network)
+        self.update.add(
+            found[0].address, found[1].address, found[2].address, found[3].address,
+            found[COUNTS].address, size, n_network, is_short,
+        )
         self.params.append(param)
         return 0
 
-    cdef uint64_t read_plain(self, tuple arrays, uint64_t* addresses) except? 1:
-        """Their size, if all are plain float32 of one shape on one device. Otherwise 0."""
-        cdef Plain found[N_ARRAYS]
+    cdef bint are_ready(self, tuple arrays, Plain* found) except -1:
+        """Whether all are plain, of one shape on one device, and of the types that they need."""
         for i in range(<int>N_ARRAYS):
             if not self.steps.inspector.is_plain(arrays[i], &found[i]):
-                return 0
-            is_alike = found[i].gpu == found[0].gpu and are_equal(&found[i].shape, &found[0].shape)
-            if found[i].type_code != FLOAT32 or not is_alike:
-                return 0
-            addresses[i] = found[i].address
-        return count_elements(&found[0].shape)
+                return False
+            if found[i].gpu != found[0].gpu or not are_equal(&found[i].shape, &found[0].shape):
+                return False
+            if i != COUNTS and found[i].type_code != FLOAT32:
+                return False
+        cdef int of_counts = found[COUNTS].type_code
+        return of_counts == INT32 or (of_counts == INT16 and self.allows_short_counts)
 
     cdef int configure(self, group) except -1:
         self.group = group
         beta1, beta2 = group["betas"]
         (rate, rate_at), (beta1, beta1_at) = self.number(group["lr"]), self.number(beta1)
+        self.allows_short_counts = beta1 <= MOST_SHORT_BETA and beta2 <= MOST_SHORT_BETA
         decay, network_decay = group["weight_decay"], group["network_weight_decay"]
         self.update.configure(
             rate, beta1, beta2, group["eps"], decay, group["network_lr_factor"],

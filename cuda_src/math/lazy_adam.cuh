@@ -14,11 +14,12 @@ struct LazyAdamSettings {
   float network_rate_factor, network_weight_decay;
 };
 
-// Five arrays of `size` floats, of which the first `n_network` are a network's. The tensors of a call lie in a row,
-// each from a whole chunk on.
+// Five arrays of `size` elements, of which the first `n_network` are a network's. All are floats but the counts. The
+// tensors of a call lie in a row, each from a whole chunk on.
 struct LazyAdamTensor {
   u64 weights, gradients, first_moments, second_moments, counts;
   u64 size, n_network;
+  u64 has_short_counts;  // short, and not int
   LazyAdamSettings settings;
   u64 first_chunk;
 };
@@ -55,12 +56,15 @@ struct LazyAdamRule {
     return {in_network ? network.rate : others.rate, in_network ? network.shrinkage : others.shrinkage};
   }
 
-  // `count` stops at 2^24. There are no branches, so that loops over this vectorise.
+  // `count` stops at its type's greatest value. There are no branches, so that loops over this vectorise.
+  template <class Count>
   NGPNET_FN void apply(Pace pace, float g, float& weight, float& first_moment, float& second_moment,
-                       float& count) const {
+                       Count& count) const {
+    constexpr int most_steps = ~0u >> (33 - 8 * sizeof(Count));
+    const int steps = least<int>(count, most_steps - 1) + 1;
     const float m = move_towards(first_moment, g, beta1_share);
     const float v = multiply_add(1.f - beta2_share, second_moment, beta2_share * g * g);
-    const float k = count + 1.f;
+    const float k = float(steps);
 
     // m / c1 / (sqrt(v / c2) + epsilon), for the corrections c = 1 - beta^k, with one division.
     const float c1 = one_minus_decay(k * beta1_decay), root_c2 = square_root(one_minus_decay(k * beta2_decay));
@@ -71,7 +75,7 @@ struct LazyAdamRule {
     weight = moves ? w : weight;
     first_moment = moves ? m : first_moment;
     second_moment = moves ? v : second_moment;
-    count = moves ? k : count;
+    count = moves ? Count(steps) : count;
   }
 };
 

@@ -25,6 +25,7 @@ class LazyUpdate:
         counts: int,
         size: int,
         n_network: int,
+        has_short_counts: bool,
     ) -> None: ...
     def run(self, stream: int | None, scale: int = 0, found_inf: int = 0) -> None: ...
 

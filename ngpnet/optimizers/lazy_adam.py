@@ -10,8 +10,8 @@ from ngpnet.plan.program import Argument, Binding, Blocks, Plan, Schedule
 from ngpnet.plan.source import make_launch, struct
 
 THREADS = 256
-BLOCKS_PER_MULTIPROCESSOR = 5
-CHUNK = 2048  # elements for a block; a row is one of these
+BLOCKS_PER_MULTIPROCESSOR = 4
+CHUNK = 4096  # elements for a block; a row is one of these
 # Powers of two. The longer list fills a kernel's parameters, and takes twice as long to launch.
 FEW_TENSORS, TENSORS_PER_LAUNCH = 4, 32
 

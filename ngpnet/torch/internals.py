@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 from torch.utils._pytree import tree_map_only
 
 from ngpnet._runtime.inspector import Inspector
+from ngpnet.dtypes import FLOAT_TYPES
 
 is_transformed = torch._C._are_functorch_transforms_active
 # `is_grads_batched=True` and `vectorize=True` use an older vmap than `torch.func`'s.
@@ -31,7 +32,7 @@ forward_level = vars(forward_ad), "_current_level"  # a namespace, and its name 
 watches_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 exchange_api = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # from 2.10 on
 tensor_traits = SimpleNamespace(
-    dtypes={name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "uint8")},
+    dtypes={name: getattr(torch, name) for name in (*FLOAT_TYPES, "uint8", "int16", "int32")},
     is_negated=Tensor.is_neg,
     parameter_type=torch.nn.Parameter,
     tensor_type=Tensor,

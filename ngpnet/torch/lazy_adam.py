@@ -1,7 +1,7 @@
 """AdamW for hash tables, of which one batch touches few entries."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -97,43 +97,48 @@ class LazyAdam(torch.optim.Optimizer):
         return loss
 
 
-def _conform(param: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> list[Tensor]:
-    """The kernel's five arrays, whose floats pair up by address. It makes or converts the state."""
+def _conform(
+    param: Tensor, gradient: Tensor, state: dict[str, Tensor], allows_short_counts: bool
+) -> list[Tensor]:
+    """The kernel's five arrays, whose elements lie in one order. It makes or converts the state."""
     _check_parameter(param)
     shape, device, is_row_major = param.shape, param.device, param.is_contiguous()
     dense_strides = None if is_row_major else torch.empty_like(param, device="meta").stride()
 
-    def fits(tensor: Tensor) -> bool:
-        if tensor.layout is not strided or tensor.dtype is not float32 or tensor.is_neg():
+    def fits(tensor: Tensor, dtypes: Sequence[torch.dtype] = (float32,)) -> bool:
+        if tensor.layout is not strided or tensor.dtype not in dtypes or tensor.is_neg():
             return False
         if tensor.shape != shape or tensor.device != device:
             return False
         return tensor.is_contiguous() if is_row_major else tensor.stride() == dense_strides
 
     arrays = [each if fits(each) else _copy_like(param, each) for each in (param, gradient)]
-    for name in _STATE:
-        if (value := state.get(name)) is None or not fits(value):
-            value = state[name] = _new_state(param, name, value)
+    counts = (torch.int16, torch.int32) if allows_short_counts else (torch.int32,)
+    for name, dtypes in zip(_STATE, ((float32,), (float32,), counts), strict=True):
+        if (value := state.get(name)) is None or not fits(value, dtypes):
+            value = state[name] = _new_state(param, name, value, dtypes[0])
         arrays.append(value)
     return arrays
 
 
-def _new_state(param: Tensor, name: str, value: Tensor | None) -> Tensor:
+def _new_state(param: Tensor, name: str, value: Tensor | None, dtype: torch.dtype) -> Tensor:
     if param.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "LazyAdam makes its state in a parameter's first step, and a CUDA graph would do so at "
             "every replay: take one step before the capture"
         )
     if value is None:
-        return torch.zeros_like(param)
+        return torch.zeros_like(param, dtype=dtype)
     if value.shape != param.shape and (name != "step" or value.dim()):  # AdamW has one count
         found, wanted = tuple(value.shape), tuple(param.shape)
         raise ValueError(f"{name} has shape {found}, but its parameter has {wanted}")
-    return _copy_like(param, value)
+    if name == "step":
+        value = value.double().clamp(max=torch.iinfo(dtype).max)
+    return _copy_like(param, value, dtype)
 
 
-def _copy_like(param: Tensor, tensor: Tensor) -> Tensor:
-    return torch.empty_like(param).copy_(tensor.detach().to_dense())
+def _copy_like(param: Tensor, tensor: Tensor, dtype: torch.dtype = float32) -> Tensor:
+    return torch.empty_like(param, dtype=dtype).copy_(tensor.detach().to_dense())
 
 
 @cache

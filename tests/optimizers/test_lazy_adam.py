@@ -13,7 +13,7 @@ from ngpnet.optimizers import lazy_adam
 from ngpnet.optimizers.lazy_adam import CHUNK, FEW_TENSORS, TENSORS_PER_LAUNCH
 
 RATE, BETAS, EPSILON, DECAY, NETWORK = 1e-2, (0.8, 0.99), 1e-3, 0.3, (0.5, 2.0)
-GUARD = 4  # floats after each array, which must stay as they are
+GUARD = 4  # elements after each array, which must stay as they are
 
 
 def expected_step(weights, gradients, m, v, counts, n_network):
@@ -30,16 +30,17 @@ def expected_step(weights, gradients, m, v, counts, n_network):
 class Case:
     """Five arrays, of which the gradients start `shift` floats beyond an aligned address."""
 
-    def __init__(self, device, size, n_network=0, shift=0):
+    def __init__(self, device, size, n_network=0, shift=0, counts="int32"):
         random = np.random.default_rng(size)
         self.size, self.n_network, self.shifts = size, n_network, (0, shift, 0, 0, 0)
+        self.most_steps, dtypes = np.iinfo(counts).max, ["float32"] * 4 + [counts]
         self.start = random.standard_normal((5, size + GUARD)).astype(np.float32)
         self.start[1] *= (random.random(size + GUARD) < 0.4) | (np.arange(size + GUARD) >= size - 1)
         self.start[3] **= 2
-        self.start[4] = random.choice([0, 1, 7, 300, 10**6], size + GUARD)
+        self.start[4] = random.choice([0, 1, 7, 300, min(self.most_steps, 10**6)], size + GUARD)
         self.arrays = [
-            DeviceArray.from_numpy(np.pad(row, (shift, 0)), device)[shift:]
-            for row, shift in zip(self.start, self.shifts, strict=True)
+            DeviceArray.from_numpy(np.pad(row, (shift, 0)).astype(dtype), device)[shift:]
+            for row, shift, dtype in zip(self.start, self.shifts, dtypes, strict=True)
         ]
 
     def values(self):
@@ -49,6 +50,8 @@ class Case:
         start = self.start[:, : self.size] / np.array([[1], [scale], [1], [1], [1]], np.float64)
         values, is_idle = self.values(), np.pad(start[1] == 0, (0, GUARD), constant_values=True)
         wanted = expected_step(*start, self.n_network)
+        wanted[4] = np.minimum(wanted[4], self.most_steps)
+        assert np.array_equal(values[4, : self.size], wanted[4])
         np.testing.assert_allclose(values[:, : self.size], wanted, rtol=3e-6, atol=3e-7)
         assert np.array_equal(values[:, is_idle], self.start[:, is_idle])
 
@@ -57,7 +60,8 @@ def listed(device, cases, *settings):
     update = LazyUpdate(device)
     update.configure(*settings)
     for case in cases:
-        update.add(*(array.ptr for array in case.arrays), case.size, case.n_network)
+        is_short = case.most_steps < 2**15
+        update.add(*(array.ptr for array in case.arrays), case.size, case.n_network, is_short)
     return update
 
 
@@ -66,6 +70,7 @@ def test_tensors_of_any_size_and_alignment_follow_adamw_where_they_have_a_gradie
     cases = [Case(device, size) for size in sizes]
     cases += [Case(device, 2 * CHUNK + 7, CHUNK + 3, shift) for shift in (0, 1, 2)]
     cases += [Case(device, 70001, 70001), Case(device, 11, 9)]
+    cases += [Case(device, CHUNK + 7, 5, shift, "int16") for shift in (0, 1)]
     listed(device, cases, RATE, *BETAS, EPSILON, DECAY, *NETWORK).run(None)
     for case in cases:
         case.check()

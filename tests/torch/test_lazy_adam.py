@@ -279,7 +279,7 @@ def test_an_odd_gradient_or_state_gives_the_bits_of_a_plain_one(device, name, ch
         else:
             state[name] = form(state[name])
         optimizer.step()
-        results.append(torch.stack([param, *state.values()]))
+        results.append(torch.stack([each.float() for each in (param, *state.values())]))
     assert torch.equal(*results)
 
 
@@ -292,7 +292,7 @@ def test_a_step_that_raises_has_changed_no_parameter(device):
     assert not any(param.any() for param in params)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int32, torch.int64])
 def test_a_state_of_another_type_is_converted(device, dtype):
     param = Parameter(torch.zeros(2, device=device))
     optimizer = LazyAdam([param])
@@ -300,3 +300,32 @@ def test_a_state_of_another_type_is_converted(device, dtype):
     optimizer.state[param]["step"] = torch.tensor([3, 7], dtype=dtype, device=device)
     optimizer.step()
     assert optimizer.state[param]["step"].tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("steps", [2**15 - 2, 70000])
+@pytest.mark.parametrize(
+    ("betas", "count_bytes"), [((0.9, 0.999), 2), ((0.9, 0.9999), 4), ((1 - 2**-13, 0.99), 4)]
+)
+def test_short_counts_serve_where_a_long_run_still_gives_adamws_results(
+    device, betas, count_bytes, steps
+):
+    results = []
+    for kind in (AdamW, LazyAdam):
+        param = Parameter(torch.zeros(9, device=device))
+        optimizer = kind([param], lr=1, betas=betas, weight_decay=0)
+        moments = {name: torch.ones_like(param) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[param] = moments | {"step": torch.tensor(float(steps))}
+        take_steps(optimizer, range(4))
+        results.append(param)
+    assert_close(*results)
+    assert optimizer.state[param]["step"].element_size() == count_bytes
+
+
+def test_counts_grow_long_when_a_beta_is_raised(device):
+    param = Parameter(torch.zeros(2, device=device))
+    optimizer = LazyAdam([param])
+    take_steps(optimizer, [0])
+    optimizer.state[param]["step"].fill_(2**15 - 2)
+    optimizer.param_groups[0]["betas"] = 0.9, 0.9999
+    take_steps(optimizer, range(3))
+    assert optimizer.state[param]["step"].tolist() == [2**15 + 1] * 2

@@ -25,19 +25,25 @@ template <class Config> struct LazyUpdate {
     }
     const LazyAdamTensor tensor = tensors[index];
     const u64 start = (chunk - tensor.first_chunk) * Config::chunk;
-    const int size = int(least<u64>(tensor.size - start, Config::chunk));
-
-    const u64 state = tensor.first_moments | tensor.second_moments | tensor.counts;
-    const int in_quads = (tensor.weights | tensor.gradients | state) % 16 == 0 ? size / 4 * 4 : 0;
-    update<4>(tensor, start, in_quads);
-    NGPNET_ROLLED
-    for (int done = in_quads; done < size; done += Config::chunk / 4) update<1>(tensor, start + done, size - done);
+    if (tensor.has_short_counts) update_chunk<short>(tensor, start);
+    else update_chunk<int>(tensor, start);
   }
 
  private:
+  template <class Count> NGPNET_FN void update_chunk(const LazyAdamTensor& tensor, u64 start) const {
+    const int size = int(least<u64>(tensor.size - start, Config::chunk));
+    const u64 state = tensor.first_moments | tensor.second_moments | tensor.counts;
+    const int in_quads = (tensor.weights | tensor.gradients | state) % 16 == 0 ? size / 4 * 4 : 0;
+    update<Count, 4>(tensor, start, in_quads);
+    NGPNET_ROLLED
+    for (int done = in_quads; done < size; done += Config::chunk / 4)
+      update<Count, 1>(tensor, start + done, size - done);
+  }
+
   // Up to `size` elements from `start`, in runs of `Width`. A run without a gradient touches no other memory.
-  template <int Width> NGPNET_FN void update(const LazyAdamTensor& tensor, u64 start, int size) const {
+  template <class Count, int Width> NGPNET_FN void update(const LazyAdamTensor& tensor, u64 start, int size) const {
     using Run = Vector<float, Width>;
+    using Counts = Vector<Count, Width>;
     const auto place = [](int i) { return (i * Config::threads + thread_index()) * Width; };
     const auto at = [&](u64 array, int i) { return reinterpret_cast<Run*>(floats_at(array) + start + place(i)); };
 
@@ -56,7 +62,9 @@ template <class Config> struct LazyUpdate {
       NGPNET_UNROLL
       for (int j = 0; j < Width; ++j) moves |= gradients[i][j] != 0.f;
       if (!moves) continue;
-      Run weights = *at(tensor.weights, i), counts = *at(tensor.counts, i);
+      auto* const counts_at = reinterpret_cast<Counts*>(reinterpret_cast<Count*>(tensor.counts) + start + place(i));
+      Counts counts = *counts_at;
+      Run weights = *at(tensor.weights, i);
       Run first_moments = *at(tensor.first_moments, i), second_moments = *at(tensor.second_moments, i);
       NGPNET_UNROLL
       for (int j = 0; j < Width; ++j) {
@@ -67,7 +75,8 @@ template <class Config> struct LazyUpdate {
       *at(tensor.weights, i) = weights;  // stays in the caches for the next batch
       store_streaming(at(tensor.first_moments, i), first_moments);
       store_streaming(at(tensor.second_moments, i), second_moments);
-      store_streaming(at(tensor.counts, i), counts);
+      if constexpr (Width > 1) store_streaming(counts_at, counts);
+      else *counts_at = counts;
       if (scaling.scale) store_streaming(at(tensor.gradients, i), gradients[i]);
     }
   }
