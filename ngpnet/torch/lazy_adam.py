@@ -133,7 +133,7 @@ def _new_state(param: Tensor, name: str, value: Tensor | None, dtype: torch.dtyp
         found, wanted = tuple(value.shape), tuple(param.shape)
         raise ValueError(f"{name} has shape {found}, but its parameter has {wanted}")
     if name == "step":
-        value = value.double().clamp(max=torch.iinfo(dtype).max)
+        value = value.int().clamp(max=torch.iinfo(dtype).max)
     return _copy_like(param, value, dtype)
 
 
