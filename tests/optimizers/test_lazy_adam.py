@@ -1,16 +1,10 @@
 """The kernel of `LazyAdam`, on pointers, against float64."""
 
-import re
-
 import numpy as np
-import pytest
 
 from ngpnet import DeviceArray
 from ngpnet._runtime.lazy_adam import LazyUpdate
-from ngpnet.jit import Target
-from ngpnet.jit.nvrtc import resource_report
-from ngpnet.optimizers import lazy_adam
-from ngpnet.optimizers.lazy_adam import CHUNK, FEW_TENSORS, TENSORS_PER_LAUNCH
+from ngpnet.optimizers.lazy_adam import CHUNK, TENSORS_PER_LAUNCH
 
 RATE, BETAS, EPSILON, DECAY, NETWORK = 1e-2, (0.8, 0.99), 1e-3, 0.3, (0.5, 2.0)
 GUARD = 4  # elements after each array, which must stay as they are
@@ -85,11 +79,3 @@ def test_the_rate_the_first_beta_and_a_scalers_numbers_are_read_on_the_device(de
     assert np.array_equal(case.values(), case.start)
     listed(device, [case], *settings).run(None, scale, no)
     case.check(scale=64)
-
-
-@pytest.mark.parametrize("architecture", [75, 90, 120])
-@pytest.mark.parametrize("n_tensors", [FEW_TENSORS, TENSORS_PER_LAUNCH])
-def test_the_list_stays_among_the_kernels_parameters(architecture, n_tensors):
-    (launch,) = lazy_adam.plan_lazy_update(n_tensors).large.launches
-    report = resource_report(launch.kernel, Target(architecture))
-    assert re.search(r"\b0 bytes stack frame", report), report

@@ -7,6 +7,7 @@ import pytest
 from ngpnet import jit
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
+from ngpnet.optimizers.lazy_adam import FEW_TENSORS, TENSORS_PER_LAUNCH, plan_lazy_update
 from ngpnet.plan import plan_pass
 from ngpnet.plan.request import FieldSpec, Pass
 from tests.field.cases import mlp
@@ -32,3 +33,11 @@ def test_no_tile_lies_in_local_memory_at_second_order(network, precision, saved)
     reports = [jit.resource_report(kernel, jit.Target(90)) for kernel in products]
     stacks = re.findall(r"(\d+) bytes stack frame", "".join(reports))
     assert max(map(int, stacks)) < TILE_BYTES
+
+
+@pytest.mark.parametrize("architecture", [75, 90, 120])
+@pytest.mark.parametrize("n_tensors", [FEW_TENSORS, TENSORS_PER_LAUNCH])
+def test_lazy_adams_list_stays_among_the_kernels_parameters(architecture, n_tensors):
+    (launch,) = plan_lazy_update(n_tensors).large.launches
+    report = jit.resource_report(launch.kernel, jit.Target(architecture))
+    assert re.search(r"\b0 bytes stack frame", report), report
