@@ -8,7 +8,7 @@ shift
 # Only the copy's build products stay from one run to the next.
 mkdir -p build/asan
 find build/asan -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +
-tar c --exclude='*.so' benchmarks cuda_src examples ngpnet pyx tests LICENSE README.md \
+tar c --exclude='*.so' benchmarks cuda_src docs examples ngpnet pyx tests LICENSE README.md \
   pyproject.toml setup.py | tar x -C build/asan
 cd build/asan
 NGPNET_SANITIZE=address,undefined,float-cast-overflow "$python" setup.py --quiet build_ext --inplace
@@ -30,4 +30,5 @@ fi
 # are left out, since those do not work under the preload.
 exec "$python" -m pytest --capture=sys -k "not emulator and not cuda" \
   --ignore=tests/docs --ignore=tests/jit --ignore=tests/plan --ignore=tests/tile \
-  --ignore=tests/extensions/test_device_source.py "$@"
+  --ignore=tests/extensions/test_device_source.py \
+  --deselect=tests/examples/test_cupy_nerf.py::test_nvrtc_compiles_its_kernels "$@"
