@@ -74,10 +74,7 @@ cdef class Program:
         return self.device.check(status, self.action)
 
     def run(self, dict values, stream=None, Address workspace=0):
-        """`launch`, with the given value for each `Binding`, and 0 for the others.
-
-        Bytes stand for their address on the host.
-        """
+        """`launch`, with the given value for each `Binding`, and 0 for the others."""
         cdef uint64_t bindings[BIND_COUNT]
         read_bindings(values, bindings)
         self.launch(bindings, workspace, stream_handle(self.device, stream))
@@ -93,7 +90,7 @@ cdef int read_bindings(dict values, uint64_t* bindings) except -1:
     for binding, value in values.items():
         if not BIND_N <= binding < BIND_COUNT:
             raise ValueError(f"binding {binding} is not the caller's to set")
-        bindings[binding] = <uintptr_t><const char*>value if type(value) is bytes else value
+        bindings[binding] = value
     return 0
 
 

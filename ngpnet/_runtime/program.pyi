@@ -5,7 +5,7 @@ from ngpnet.plan.program import Binding, Plan
 
 class Program:
     def run(
-        self, values: dict[Binding, int | bytes], stream: _StreamLike = None, workspace: int = 0
+        self, values: dict[Binding, int], stream: _StreamLike = None, workspace: int = 0
     ) -> None: ...
     def workspace_bytes(self, n: int, n_fields: int = 1) -> int: ...
 
