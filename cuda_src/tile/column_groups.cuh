@@ -15,7 +15,23 @@ template <int N, class Visit> NGPNET_FN void for_each_group(const Visit& visit) 
   });
 }
 
-// Which elements are above zero: for each 16 rows and group of columns, a word for each lane.
+// Which of a lane's elements are above zero: a word for each group of columns.
+template <int N> struct Signs {
+  u32 words[divide_up(N, group_width)];
+
+  template <int First, int Width> NGPNET_FN Signs<Width> group() const { return {words[First / group_width]}; }
+
+  // As 1 and -1.
+  NGPNET_FN Sums<N> values() const {
+    Sums<N> x;
+    for_each_element<N>([&](int j, int h, int e) {
+      x.at[j][h][e] = words[8 * j / group_width] >> (4 * j + 2 * h + e) % 32 & 1 ? 1.f : -1.f;
+    });
+    return x;
+  }
+};
+
+// The `Signs` of each 16 rows: [group][lane].
 template <int Width> struct SignBits {
   u32* data;
   int gap;  // as in `TiledArray`
@@ -30,14 +46,11 @@ template <int Width> struct SignBits {
     });
   }
 
-  // As 1 and -1.
-  template <int N> NGPNET_FN Sums<N> load(Rows rows, int first_column) const {
-    Sums<N> x;
-    for_each_group<N>([&](auto first, auto width) {
-      const u32 bits = first_column + first.value < Width ? at(rows.readable(), first_column + first.value) : 0;
-      for_each_element<decltype(width)::value>(
-          [&](int j, int h, int e) { x.at[first.value / 8 + j][h][e] = bits >> (4 * j + 2 * h + e) & 1 ? 1.f : -1.f; });
-    });
+  template <int N> NGPNET_FN Signs<N> load(Rows rows, int first_column) const {
+    Signs<N> x;
+    NGPNET_UNROLL
+    for (int c = 0; c < N; c += group_width)
+      x.words[c / group_width] = first_column + c < Width ? at(rows.readable(), first_column + c) : 0;
     return x;
   }
 
@@ -89,12 +102,13 @@ template <class T, int Width, bool ForFragments = false,
 struct ScaledArray {
   Storage array;
 
-  // A scale that covers N columns.
-  template <int N = Width> NGPNET_FN RowScale scale(Rows rows, int first_column = 0) const {
-    RowScale all = both_rows(is_half<T> ? lowest_exponent : 0);
-    if constexpr (is_half<T>) {
-      NGPNET_UNROLL
-      for (int c = 0; c < N; c += group_width) all = covering(all, group_scale(rows, first_column + c));
+  // The four lanes of a row each take a quarter of its groups; see `covering_row`.
+  NGPNET_FN RowScale scale_of_quarter(Rows rows) const {
+    RowScale all = {};
+    NGPNET_UNROLL
+    for (int c = 0; c < Width && is_half<T>; c += 4 * group_width) {
+      const RowScale own = group_scale(rows, least(c + lane_index() % 4 * group_width, Width - 1));
+      all = c > 0 ? covering(all, own) : own;
     }
     return all;
   }
@@ -109,10 +123,6 @@ struct ScaledArray {
         x.scales[g] = group_scale(rows, first_column + g * group_width);
     }
     return x;
-  }
-
-  template <int N> NGPNET_FN Operand<T, N> load(Rows rows, int first_column, RowScale wanted) const {
-    return fetch<N>(rows, first_column).under(wanted);
   }
 
   // The true values are x * 2^given.

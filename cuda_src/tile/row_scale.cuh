@@ -24,6 +24,12 @@ NGPNET_FN RowScale covering(RowScale a, RowScale b) {
   return {least(greatest(a.at[0], b.at[0]), highest_exponent), least(greatest(a.at[1], b.at[1]), highest_exponent)};
 }
 
+// One that suits all four lanes of a row.
+NGPNET_FN RowScale covering_row(RowScale own) {
+  for (int mask = 1; mask < 4; mask *= 2) own = covering(own, {shuffle_xor(own.at[0], mask), shuffle_xor(own.at[1], mask)});
+  return own;
+}
+
 // Puts `largest` in [2, 4): later layers may grow it 2^14 times, or shrink it as much, without loss.
 template <class T> NGPNET_FN int fitting_exponent(float largest) {
   return is_half<T> ? clamp_exponent(exponent_above(largest) - 2) : 0;

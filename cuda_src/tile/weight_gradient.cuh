@@ -106,9 +106,11 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
     for (int i = 0; i < 2 * bias_blocks; ++i) visit(bias[i / 2][i % 2]);
   }
 
-  // Writes the piece at (first_out, first_in) of a copy of the layer's weights followed by its biases.
-  template <class Layer> NGPNET_FN void store(int warp, float* to, int first_out = 0, int first_in = 0) const {
-    constexpr bool is_ragged = Layer::n_out % Out != 0 || Layer::n_in % In != 0;
+  // Writes the piece at (first_out, first_in) of a copy of the layer's weights followed by its biases. Pieces
+  // `ByInputs` may overlap, and then stop at `end_out`.
+  template <class Layer>
+  NGPNET_FN void store(int warp, float* to, int first_out = 0, int first_in = 0, int end_out = Layer::n_out) const {
+    constexpr bool is_ragged = Layer::n_out % Out != 0 || Layer::n_in % In != 0 || (ByInputs && Layer::n_out > Out);
     const int own = warp_rows * warp + lane_index() / 4, other = column_of_lane(0);
     const int lane_out = first_out + (ByInputs ? other : own), lane_in = first_in + (ByInputs ? own : other);
     float* const corner = to + lane_out * Layer::n_in + lane_in;
@@ -117,11 +119,11 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
         const int out = ByInputs ? 8 * j + e : 8 * h, in = ByInputs ? 8 * h : 8 * j + e;
         float* const at = corner + out * Layer::n_in + in;
         if constexpr (!Layer::is_plain) {
-          if (lane_out + out < Layer::n_out && Layer::reads(lane_in + in))
+          if (lane_out + out < end_out && Layer::reads(lane_in + in))
             to[(lane_out + out) * Layer::n_in + Layer::weight_column(lane_in + in)] = weights.at[j][h][e];
         } else if constexpr (!is_ragged && !ByInputs) {
           if (e == 0) store_run(at, weights.at[j][h]);
-        } else if (!is_ragged || (lane_out + out < Layer::n_out && lane_in + in < Layer::n_in)) {
+        } else if (!is_ragged || (lane_out + out < end_out && lane_in + in < Layer::n_in)) {
           *at = weights.at[j][h][e];
         }
       });
@@ -130,7 +132,7 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
       for (int e = 0; e < 2; ++e) {
         const float sum = sum_over_lanes<4>(bias[k][e]);
         const int out = first_out + column_of_lane(j, e);
-        if (lane_index() < 4 && first_in == 0 && out < Layer::n_out)
+        if (lane_index() < 4 && first_in == 0 && out < end_out)
           to[round_up(Layer::n_out * Layer::n_in, 4) + out] = sum;
       }
     });

@@ -29,7 +29,8 @@ from ngpnet.plan.segments import (
     plan_segment,
     wants_gradient,
 )
-from ngpnet.plan.wide_layers import Pull, Term, plan_gradients, plan_sums
+from ngpnet.plan.wide_gradients import plan_gradients
+from ngpnet.plan.wide_layers import Pull, Term, plan_sums
 from ngpnet.plan.wiring import Run, lone_pieces, outputs_of, padded_width, readers_among
 
 

@@ -312,7 +312,7 @@ def plan_segment(
         wants_dparams=mode.wants_dparams,
         reverses=mode.reverses,
         loads_ahead=shape.loads_ahead,
-        fetches_ahead=mode.reverses and head_widths == {16},
+        fetches_ahead=(mode.reverses or bool(ring)) and head_widths == {16},
         threads=threads,
         team_warps=shape.team_warps,
         encoded_at=shape.places.encoded_at,

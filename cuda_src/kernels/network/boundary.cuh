@@ -125,14 +125,21 @@ template <class Config> struct Boundary {
     if constexpr (keeps_inputs && parts > 2) store_later_parts(input_tangents, rows, first_column, z);
   }
 
+  // Separate from `pull`, so that the loads can be issued long before it.
+  template <int N> NGPNET_FN Signs<N> fetch_signs(Rows rows, int first_column) const {
+    return keeps_signs ? signs.template load<N>(rows, first_column) : Signs<N>{};
+  }
+
   // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
   template <int N>
-  NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale) const {
+  NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale,
+                      Signs<N> fetched) const {
     if constexpr (applies_slope) {
-      constexpr int kept_parts = is_piecewise_linear(activation) ? 1 : parts;
+      constexpr int kept_parts = keeps_signs ? 1 : parts;
       Jet<Sums<N>, kept_parts> kept;
       NGPNET_UNROLL
-      for (int part = 0; part < kept_parts; ++part) kept[part] = load_kept<N>(rows, first_column, part);
+      for (int part = 0; part < kept_parts; ++part)
+        kept[part] = keeps_signs ? fetched.values() : load_kept<N>(rows, first_column, part);
       if constexpr (kept_parts > 1) p = true_values(p, scale), scale = {};
       assign(p, [&](int j, int h, int e) { return slope(element(kept, j, h, e)) * element(p, j, h, e); });
     }
@@ -185,7 +192,7 @@ template <class Config> struct Boundary {
 
   // One part of what tells the slope.
   template <int N> NGPNET_FN Sums<N> load_kept(Rows rows, int first_column, int part) const {
-    if constexpr (keeps_signs) return signs.template load<N>(rows, first_column);
+    if constexpr (keeps_signs) return signs.template load<N>(rows, first_column).values();
     else if constexpr (!keeps_inputs && !reads_outputs) return {};
     else if (keeps_inputs && (part == 0 || parts == 2))
       return to_sums(inputs[part].template load<N>(rows, first_column));

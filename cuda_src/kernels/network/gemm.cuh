@@ -49,6 +49,7 @@ template <class Config> struct Gemm {
   // Curved numbers and float duals leave registers for just one operand in flight, so their parts take turns.
   static constexpr bool takes_turns = parts > 2 || (parts == 2 && is_float<T> && !Config::has_ddparams);
   static constexpr int in_flight = takes_turns ? 1 : parts, first_fetched = takes_turns ? first_wanted : 0;
+  static constexpr int first_scaled = reverses ? 0 : 1;  // values have no scale
 
   // The offsets of a term's parameters are arguments, and its `Layer` has 0 for them, so equal layers share a kernel.
   template <int I> struct TermArguments {
@@ -80,12 +81,17 @@ template <class Config> struct Gemm {
     NGPNET_UNROLL
     for (int i = 0; i < in_flight && n > 0; ++i)
       ahead[i] = fetch(team.rows_at(first, n, backwards), 0, first_fetched + i);
+    JetScale<parts> quarters = n > 0 ? fetch_scale(team.rows_at(first, n, backwards)) : JetScale<parts>{};
     // Restaging takes the whole block, so then a team without rows goes through the motions while the first has some.
     const int lead = depth < summed ? team.index * splits * tile_rows : 0;
     for (; first - lead < n; first += step) {
       const Rows rows = team.rows_at(first, n, backwards), next = team.rows_at(first + step, n, backwards);
-      const JetScale<parts> scale = source_scale(rows);
-      // Prefetching the operands too takes up to a tenth longer.
+      JetScale<parts> scale = {};
+      NGPNET_UNROLL
+      for (int part = first_scaled; part < parts && is_half<T>; ++part) scale[part] = covering_row(quarters[part]);
+      Signs<slice> signs = {};
+      if constexpr (reverses) signs = target.template fetch_signs<slice>(rows, first_column());
+      // Prefetching the operands too takes up to a tenth longer, and so does holding more of them in fewer teams.
       if constexpr (!reverses && Target::is_head) {
         if (block_index() % slices == 0) target.prefetch(next);
       }
@@ -97,6 +103,7 @@ template <class Config> struct Gemm {
       NGPNET_UNROLL_BY(Config::unrolled_pieces)
       for (int k = 0; k < summed; k += piece) {
         if (depth < summed && k % depth == 0) stage(k, exponent);
+        if (k + piece == summed) quarters = fetch_scale(next);
         for_each_index<parts>([&](auto index) {
           constexpr int part = decltype(index)::value;
           constexpr bool meets_weights = part >= first_wanted, meets_tangents = part == 0 && Config::has_ddparams;
@@ -121,7 +128,7 @@ template <class Config> struct Gemm {
       if constexpr (Config::has_ddparams)
         add(sums[1], scaled(scaled(by_tangent_weights, scale[0]), both_rows(exponent)));
       if constexpr (biased && Config::has_ddparams) add(sums[1], bias_rows<slice>(bias(1)));
-      deliver(rows, sums, result_scale);
+      deliver(rows, sums, result_scale, signs);
     }
     if constexpr (!reverses) target.template finish<threads>();
   }
@@ -180,15 +187,16 @@ template <class Config> struct Gemm {
     sync_block();
   }
 
-  NGPNET_FN JetScale<parts> source_scale(Rows rows) const {
+  // The lane's quarter of what covers all terms.
+  NGPNET_FN JetScale<parts> fetch_scale(Rows rows) const {
     JetScale<parts> scale = {};
     NGPNET_UNROLL
-    for (int part = reverses ? 0 : 1; part < parts; ++part) {
-      scale[part] = both_rows(is_half<T> ? lowest_exponent : 0);
-      for_each_term([&](auto, const auto& given) {
-        const auto& source = given.source;
-        if constexpr (!reverses) scale[part] = covering(scale[part], source.tangents[part - 1].scale(rows));
-        else scale[part] = covering(scale[part], source.gradients[part].scale(rows));
+    for (int part = first_scaled; part < parts; ++part) {
+      for_each_term([&](auto term, const auto& given) {
+        RowScale own;
+        if constexpr (reverses) own = given.source.gradients[part].scale_of_quarter(rows);
+        else own = given.source.tangents[part - 1].scale_of_quarter(rows);
+        scale[part] = term.first_summed > 0 ? covering(scale[part], own) : own;
       });
     }
     return scale;
@@ -216,14 +224,14 @@ template <class Config> struct Gemm {
     else return reverses || part > 0 ? x.under(scale) : x.values;
   }
 
-  NGPNET_FN void deliver(Rows rows, const Jet<Sums<slice>, parts>& sums, JetScale<parts> scale) {
+  NGPNET_FN void deliver(Rows rows, const Jet<Sums<slice>, parts>& sums, JetScale<parts> scale, Signs<slice> signs) {
     for_each_group<slice>([&](auto first, auto width) {
       constexpr int c = decltype(first)::value, n = decltype(width)::value;
       if (c >= stride && block_index() % slices < slices - 1) return;
       Jet<Sums<n>, parts> group;
       NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) group[part] = columns_of<c, n>(sums[part]);
-      if constexpr (reverses) target.pull(rows, first_column() + c, group, scale);
+      if constexpr (reverses) target.pull(rows, first_column() + c, group, scale, signs.template group<c, n>());
       else target.put(rows, first_column() + c, group);
     });
   }

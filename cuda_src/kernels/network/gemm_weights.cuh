@@ -13,10 +13,12 @@ template <class Config> struct GemmWeights {
   using T = typename Config::Type;
   using Layer = typename Config::Layer;
   using Team = WarpTeam<Config::threads / 32>;
-  static constexpr int parts = Config::parts, outs = Team::rows, ins = Config::ins;
-  static constexpr int across = divide_up(Layer::in, ins), pieces = across * divide_up(Layer::out, outs);
+  static constexpr int parts = Config::parts, outs = Config::outs, ins = Config::ins;
+  // The outputs are cut as `Gemm` cuts its result.
+  static constexpr int slices = Config::slices, stride = Config::stride;
+  static constexpr int across = divide_up(Layer::in, ins), pieces = slices * across;
   static constexpr bool is_split = !is_same<T, typename Engine::Type>;
-  using Gradient = WeightGradient<Engine, Team::warps, outs, ins, false, (Layer::bias_offset >= 0)>;
+  using Gradient = WeightGradient<Engine, Team::warps, outs, ins, Config::by_inputs, (Layer::bias_offset >= 0)>;
 
   Batch batch;
   bool backwards;
@@ -28,7 +30,7 @@ template <class Config> struct GemmWeights {
   NGPNET_FN void run() const {
     const Team team;
     const int n = batch.size(), splits = block_count() / pieces, split = block_index() / pieces;
-    const int first_out = block_index() % pieces / across * outs, first_in = block_index() % across * ins;
+    const int first_out = block_index() % pieces / across * stride, first_in = block_index() % across * ins;
     Gradient sums;
     RunningExponent<T> running;
 
@@ -65,7 +67,8 @@ template <class Config> struct GemmWeights {
     }
 
     running.settle(sums, found_inf);
-    sums.template store<Layer>(team.warp, partials + split * Config::partial_floats, first_out, first_in);
+    const int end_out = stride < outs && first_out < (slices - 1) * stride ? first_out + stride : Layer::n_out;
+    sums.template store<Layer>(team.warp, partials + split * Config::partial_floats, first_out, first_in, end_out);
   }
 
  private:

@@ -183,6 +183,11 @@ template <class Config> struct Segment {
       });
     }
 
+    template <int L> NGPNET_FN Fetched<L> upstream() const {
+      if constexpr (Config::fetches_ahead) return fetched.template at<L>();
+      else return fetch<L>(rows);
+    }
+
     NGPNET_FN void prefetch(Rows next) const {
       if constexpr (Config::encodes) kernel.encoder.inputs.x.prefetch(next);
       for_each_index<n_inputs>([&](auto index) {
@@ -217,7 +222,7 @@ template <class Config> struct Segment {
     template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) {
       if constexpr (stores_late<L>) kernel.exits.template at<L>().boundary.keep(rows, 0, z);
       else if constexpr (Layer<L>::has_boundary) kernel.exits.template at<L>().boundary.put(rows, 0, z);
-      if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.put(rows, 0, z);
+      if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.put(rows, 0, z, upstream<L>());
     }
 
     // Teams that stream run in step, so no other hides their stores. They spread them over the next layer's panels.
@@ -234,8 +239,7 @@ template <class Config> struct Segment {
     }
 
     template <int L> NGPNET_FN Floats<Layer<L>::out> head_gradient(const Floats<Layer<L>::out>& z) {
-      if constexpr (!Config::fetches_ahead) fetched.template at<L>() = fetch<L>(rows);
-      return kernel.exits.template at<L>().head.apply(rows, 0, z, fetched.template at<L>());
+      return kernel.exits.template at<L>().head.apply(rows, 0, z, upstream<L>());
     }
 
     template <int L> NGPNET_FN ScaledOperand<T, Layer<L>::out> stored_gradient(int part) const {
@@ -244,7 +248,8 @@ template <class Config> struct Segment {
     }
 
     template <int I, int N> NGPNET_FN void pull(const Floats<N>& p, JetScale<parts> scale) const {
-      kernel.inputs.template at<I>().pull(rows, 0, p, scale);
+      const auto& input = kernel.inputs.template at<I>();
+      input.pull(rows, 0, p, scale, input.template fetch_signs<N>(rows, 0));
     }
 
     template <Kept What, int L, int N> NGPNET_FN void keep(int part, const Operand<T, N>& x) const {
