@@ -15,7 +15,7 @@ template <int N, class Visit> NGPNET_FN void for_each_group(const Visit& visit) 
   });
 }
 
-// Which of a lane's elements are above zero: a word for each group of columns.
+// Which of a lane's elements are above zero: a word for each group of columns, from its highest bit down.
 template <int N> struct Signs {
   u32 words[divide_up(N, group_width)];
 
@@ -25,7 +25,7 @@ template <int N> struct Signs {
   NGPNET_FN Sums<N> values() const {
     Sums<N> x;
     for_each_element<N>([&](int j, int h, int e) {
-      x.at[j][h][e] = words[8 * j / group_width] >> (4 * j + 2 * h + e) % 32 & 1 ? 1.f : -1.f;
+      x.at[j][h][e] = words[8 * j / group_width] & 1u << (31 - (4 * j + 2 * h + e) % 32) ? 1.f : -1.f;
     });
     return x;
   }
@@ -38,10 +38,11 @@ template <int Width> struct SignBits {
 
   template <int N> NGPNET_FN void store(Rows rows, int first_column, const Sums<N>& x) const {
     for_each_group<N>([&](auto first, auto width) {
+      // Unlike a comparison, this takes two instructions, and unlike -x, it leaves neither zero negative.
       u32 bits = 0;
-      for_each_element<decltype(width)::value>([&](int j, int h, int e) {
-        if (x.at[first.value / 8 + j][h][e] > 0.f) bits |= 1u << (4 * j + 2 * h + e);
-      });
+      for_each_element<decltype(width)::value>(
+          [&](int j, int h, int e) { bits = bits << 1 | bits_of(0.f - x.at[first.value / 8 + j][h][e]) >> 31; });
+      bits <<= 32 - width.value / 2;
       if (rows.any() && first_column + first.value < Width) at(rows, first_column + first.value) = bits;
     });
   }
@@ -105,10 +106,12 @@ struct ScaledArray {
   // The four lanes of a row each take a quarter of its groups; see `covering_row`.
   NGPNET_FN RowScale scale_of_quarter(Rows rows) const {
     RowScale all = {};
-    NGPNET_UNROLL
-    for (int c = 0; c < Width && is_half<T>; c += 4 * group_width) {
-      const RowScale own = group_scale(rows, least(c + lane_index() % 4 * group_width, Width - 1));
-      all = c > 0 ? covering(all, own) : own;
+    if constexpr (is_half<T>) {
+      NGPNET_UNROLL
+      for (int c = 0; c < Width; c += 4 * group_width) {
+        const RowScale own = group_scale(rows, least(c + lane_index() % 4 * group_width, Width - 1));
+        all = c > 0 ? covering(all, own) : own;
+      }
     }
     return all;
   }

@@ -26,7 +26,8 @@ NGPNET_FN RowScale covering(RowScale a, RowScale b) {
 
 // One that suits all four lanes of a row.
 NGPNET_FN RowScale covering_row(RowScale own) {
-  for (int mask = 1; mask < 4; mask *= 2) own = covering(own, {shuffle_xor(own.at[0], mask), shuffle_xor(own.at[1], mask)});
+  for (int mask = 1; mask < 4; mask *= 2)
+    own = covering(own, {shuffle_xor(own.at[0], mask), shuffle_xor(own.at[1], mask)});
   return own;
 }
 

@@ -132,8 +132,7 @@ template <class Engine, int Warps, int Out, int In, bool ByInputs, bool Bias> st
       for (int e = 0; e < 2; ++e) {
         const float sum = sum_over_lanes<4>(bias[k][e]);
         const int out = first_out + column_of_lane(j, e);
-        if (lane_index() < 4 && first_in == 0 && out < end_out)
-          to[round_up(Layer::n_out * Layer::n_in, 4) + out] = sum;
+        if (lane_index() < 4 && first_in == 0 && out < end_out) to[round_up(Layer::n_out * Layer::n_in, 4) + out] = sum;
       }
     });
   }

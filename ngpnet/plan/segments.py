@@ -1,8 +1,8 @@
 """Fits a run of layers into one segment's registers and shared memory, and plans its launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
@@ -29,9 +29,11 @@ WIDEST, WIDEST_FORWARD = 256, 320
 REGISTERS = 65536  # of a multiprocessor
 MOST_REGISTERS = 255  # of a thread
 SPILLED_REGISTERS = 8  # a few spills cost less than another segment
+SPARED_REGISTERS = 7  # but loading ahead is not worth any
 WEIGHT_REGISTERS, GRID_REGISTERS = 8, 16  # without wgmma
 MOST_TEAMS = 6
 MOST_INPUTS = 4
+MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that would spill
 RINGS = (8, 4)  # buffers for streamed weights, the better first
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
 # These limits also bound the time to compile.
@@ -58,6 +60,11 @@ class Places:
     encoded_at: int
     teams_at: int  # the end of the block's own part
     team_bytes: int
+    x_at: int = -1
+
+    def with_x(self, rows: int) -> "Places":
+        size = self.team_bytes + rows * 4 * MOST_STAGED_DIMS
+        return replace(self, x_at=self.team_bytes, team_bytes=size)
 
 
 @dataclass(frozen=True)
@@ -126,11 +133,14 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     biased = [layer for layer in summed if layer.bias_offset is not None]
     sums += sum(2 * divide_up(padded(layer)[1] // 8, team_warps) for layer in biased)
 
+    threads, registers = 32 * team_warps, sums + _working_registers(builder, run, mode, is_smooth)
     input_registers = sum(inputs) * builder.type_bytes // 8
-    loads_ahead = not mode.encodes and builder.job.parts == 1 and input_registers <= 16
+    # A team that has the multiprocessor to itself has no other to hide its loads.
+    is_alone = builder.has_wgmma and 2 * threads * registers > REGISTERS
+    spare = MOST_REGISTERS - SPARED_REGISTERS - registers if is_alone else 0
+    loads_ahead = not mode.encodes and builder.job.parts == 1 and input_registers <= max(spare, 16)
     # Where wgmma needs a second copy of an input, ptxas 13.0 can take it from the next tile's.
     loads_ahead &= run.has_plain_input
-    registers = sums + _working_registers(builder, run, mode, is_smooth)
     registers += input_registers if loads_ahead else 0
     if registers > MOST_REGISTERS + SPILLED_REGISTERS:
         return None
@@ -139,13 +149,17 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
         registers += WEIGHT_REGISTERS + GRID_REGISTERS * reads_grids
     registers = min(registers, MOST_REGISTERS)
 
-    threads, whole = 32 * team_warps, all(split == 16 * team_warps for split, _ in sides)
+    whole = all(split == 16 * team_warps for split, _ in sides)
     most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))
     # Teams that stream run in step, so a smooth activation would leave the tensor cores idle.
     may_stream = not (is_scaled or is_smooth) and _may_stream(builder, run)
+    may_stage = (
+        mode.encodes and builder.has_wgmma and 0 < run.layout.n_input_dims <= MOST_STAGED_DIMS
+    )
     for n_buffers in (0, *RINGS) if may_stream else (0,):
-        places = _place(builder, run, mode, 16 * team_warps, n_buffers)
-        for teams in range(most_teams, 1 if n_buffers else 0, -1):
+        plain = _place(builder, run, mode, 16 * team_warps, n_buffers)
+        choices = [plain.with_x(16 * team_warps)] * may_stage + [plain]
+        for teams, places in product(range(most_teams, 1 if n_buffers else 0, -1), choices):
             handover = EXCHANGE_BYTES + (teams - 1) * threads * sums * 4
             size = max(places.teams_at + teams * places.team_bytes, handover)
             if size <= builder.limits.shared_bytes:
@@ -301,8 +315,10 @@ def plan_segment(
         "Engine": builder.engine(whole_warpgroups=shape.whole_warpgroups, teams=shape.teams),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
         "Encoder": "ngpnet::Encoder<EncodingConfig>" if encoding else "Absent",
+        "X": "decltype(ngpnet::Inputs<EncodingConfig>::x)" if shape.places.x_at >= 0 else "Absent",
     }
     head_widths = {padded_width(run.layout, index) for index in run.indices if index in heads}
+    may_fetch_ahead = mode.reverses or (bool(ring) and builder.has_wgmma)
     config = struct(
         "Config",
         types | nodes.lists,
@@ -312,10 +328,11 @@ def plan_segment(
         wants_dparams=mode.wants_dparams,
         reverses=mode.reverses,
         loads_ahead=shape.loads_ahead,
-        fetches_ahead=(mode.reverses or bool(ring)) and head_widths == {16},
+        fetches_ahead=may_fetch_ahead and head_widths == {16},
         threads=threads,
         team_warps=shape.team_warps,
         encoded_at=shape.places.encoded_at,
+        x_at=shape.places.x_at,
         teams_at=shape.places.teams_at,
         team_bytes=shape.places.team_bytes,
         partial_floats=partials_at[-1],

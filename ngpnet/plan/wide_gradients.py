@@ -23,6 +23,7 @@ from ngpnet.rounding import divide_up, round_up
 
 # The outputs and inputs of a weight gradient that one block may own. Larger ones reread less.
 GRADIENT_PIECES = ((128, 256), (128, 128), (64, 256), (64, 128), (128, 64))
+SIDE = 128  # the columns that a multiprocessor's eight warps split
 MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 MOST_DUAL_COLUMNS = 272  # likewise, with two parts
 WIDEST_SHARING = 272  # outputs of a layer whose two gradients run side by side
@@ -59,7 +60,7 @@ class Tiling:
 
     def resident(self, builder: Builder) -> int:
         has_room = 2 * self.shared_bytes(builder) < builder.limits.shared_bytes
-        return 128 // self.rows if has_room else 1
+        return SIDE // self.rows if has_room else 1
 
 
 def plan_gradients(
@@ -110,10 +111,10 @@ def _weight_gradient(
 
 
 def _tiling(builder: Builder, n_in: int, n_out: int) -> Tiling:
-    """Warps that split the outputs would leave a few beyond 128, as of 257, a block of their own."""
+    """Split by outputs, the last of 257 would need blocks of its own, which read all inputs."""
     usual = _by_outputs(builder, n_in, n_out)
-    outs = Slicing.of(n_out, 128, MOST_DUAL_COLUMNS - 2 * 128)
-    other = Tiling(outs, 128, divide_up(n_in, 128), by_inputs=True)
+    outs = Slicing.of(n_out, SIDE, most_extra=MOST_DUAL_COLUMNS - 2 * SIDE)
+    other = Tiling(outs, SIDE, divide_up(n_in, SIDE), by_inputs=True)
     suits = outs.width > outs.stride and builder.type_bytes == 2 and not builder.job.is_curved
     fits = other.shared_bytes(builder) <= builder.limits.shared_bytes
     return other if suits and fits and other.columns_read < usual.columns_read else usual

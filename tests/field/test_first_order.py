@@ -49,10 +49,20 @@ def test_grids(subject, size):
     Case("128x3", 40, None, mlp(128, 3), 20, "sm_90"),
     Case("256_side_by_side", 3, None, mlp(256, 3, bias=True), 3, "sm_90"),
     Case("257_side_by_side", 131, None, mlp(256, 1, "Softplus", bias=True), 257, "sm_90"),
+    Case("130_by_inputs", 3, None, mlp(200, 1, bias=True), 130, "sm_86", precision="bfloat16"),
+    Case("staged_x", 3, {"otype": "OneBlob"}, mlp(64, 2), 3, "sm_90", input_dtype="float16"),
     Case("128x5", 2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5), 3),
 )
 def test_networks(subject, size):
     subject.check_first_order(size)
+
+
+@over(Case("wide", 16, None, mlp(256, 1), 3, "sm_90"))
+def test_a_relu_has_no_slope_at_zero(subject, size):
+    batch = subject.batch(size)
+    batch.x[::2], batch.x[1::4] = 0.0, -0.0
+    dx = subject.backward(batch)["dx"]
+    np.testing.assert_array_equal(dx.any(axis=1), batch.x.any(axis=1))
 
 
 @pytest.mark.backends("cuda")

@@ -48,6 +48,13 @@ def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order(case):
     assert direction(weights) == direction(inputs)
 
 
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_the_257th_output_has_no_blocks_of_its_own(architecture):
+    launches = backward_plan(Case("257", 3, None, mlp(256, 1), 257), architecture).large.launches
+    last_layers = next(each for each in launches if each.kernel.name == "ngpnet_gemm_weights")
+    assert last_layers.blocks.per_group == (256 // 128) ** 2
+
+
 def test_direct_sums_leave_most_of_the_card_to_binned_ones():
     (direct, binned), _ = neighbours(backward_plan(VOLUME, 90).large)
     assert (direct.kernel.name, binned.kernel.name) == ("ngpnet_sum_direct", "ngpnet_sum_binned")

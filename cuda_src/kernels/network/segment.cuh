@@ -54,6 +54,8 @@ template <class Config> struct Segment {
 
  private:
   template <int I> using Stored = StoredActivations<InputBoundary<I>, Input<I>::out>;
+  static constexpr bool stages_x = Config::x_at >= 0;
+  using StagedX = StagedRows<typename Config::X>;
   template <int L>
   using Fetched =
       Choose<Layer<L>::has_head, Jet<Sums<Layer<L>::out>, greatest(int(Layer<L>::n_output_runs), 1)>, Absent>;
@@ -92,8 +94,10 @@ template <class Config> struct Segment {
       // Where there are registers for them, a tile's inputs and its dy or target are loaded a tile ahead.
       Tuple<Stored, n_inputs> next_inputs = {};
       Tuple<Fetched, n_layers> next_fetched = {};
+      StagedX next_x = {};
       const auto load_ahead = [&](Rows next) {
         if constexpr (Config::loads_ahead) next_inputs = load_inputs(next);
+        if constexpr (stages_x) next_x.load(kernel.encoder.inputs.x, next);
         if constexpr (Config::fetches_ahead) fetch_all(next, next_fetched);
       };
       if (first < n) load_ahead(rows_at(first));
@@ -107,7 +111,7 @@ template <class Config> struct Segment {
         // The last tile's products may still be reading the team's matrices.
         if constexpr (Config::wants_dparams) team.sync();
         else sync_warp();
-        if constexpr (Config::encodes) encode();
+        if constexpr (Config::encodes) encode(next_x);
         else take_inputs(Config::loads_ahead ? next_inputs : load_inputs(rows));
         fetched = next_fetched;
         if (first + step < n) {
@@ -128,9 +132,11 @@ template <class Config> struct Segment {
     // Shared memory starts with a word for each warp for the block's reductions, and one for the teams'.
     static NGPNET_FN int* exchange() { return reinterpret_cast<int*>(shared_memory()); }
 
+    NGPNET_FN char* team_memory(int offset) const {
+      return shared_memory() + Config::teams_at + team.index * Config::team_bytes + offset;
+    }
     template <int N> NGPNET_FN Matrix<T, N> team_matrix(int offset, int part) const {
-      return {shared_memory() + Config::teams_at + team.index * Config::team_bytes + offset +
-              part * Team::rows * N * int(sizeof(T))};
+      return {team_memory(offset + part * Team::rows * N * sizeof(T))};
     }
     template <int N> NGPNET_FN Matrix<T, N> own_rows(int offset, int part) const {
       return team_matrix<N>(offset, part).from_row(team.warp * warp_rows);
@@ -141,9 +147,11 @@ template <class Config> struct Segment {
       own_rows<N>(offset, part).template store<Engine::stores_matrices && IsComputed>(x);
     }
 
-    NGPNET_FN void encode() {
+    NGPNET_FN void encode(const StagedX& x) {
       const Matrix<T, Input<0>::out> matrix = own_rows<Input<0>::out>(Config::encoded_at, 0);
-      kernel.encoder.run(rows, MatrixColumns<T, Input<0>::out>{matrix});
+      auto encoder = kernel.encoder;
+      if constexpr (stages_x) encoder.inputs.x = x.put(team_memory(Config::x_at), team.warp, rows);
+      encoder.run(rows, MatrixColumns<T, Input<0>::out>{matrix});
       this->template input<0>()[0] = matrix.load();
       const auto& values = kernel.inputs.template at<0>().values;
       if (values.data) values.store(rows, 0, this->template input<0>()[0]);  // for later kernels
@@ -189,7 +197,7 @@ template <class Config> struct Segment {
     }
 
     NGPNET_FN void prefetch(Rows next) const {
-      if constexpr (Config::encodes) kernel.encoder.inputs.x.prefetch(next);
+      if constexpr (Config::encodes && !stages_x) kernel.encoder.inputs.x.prefetch(next);
       for_each_index<n_inputs>([&](auto index) {
         const auto& input = kernel.inputs.template at<decltype(index)::value>();
         if constexpr (!Config::encodes && !Config::loads_ahead) input.values.prefetch(next);

@@ -41,6 +41,29 @@ template <class T, int Width> struct MatrixColumns {
   NGPNET_FN T& at(u32 row, int column) const { return matrix.at(row / 2 + row % 2 * 8, column); }
 };
 
+// A warp's rows of a narrow `Array`. They are loaded long before their use, which is from shared memory.
+template <class Array> struct StagedRows {};
+
+template <class T, int Width> struct StagedRows<RowMajor<T, Width>> {
+  static constexpr int count = divide_up(warp_rows * Width, 32);
+  T words[count];
+
+  NGPNET_FN void load(RowMajor<T, Width> from, Rows rows) {
+    NGPNET_UNROLL
+    for (int k = 0; k < count; ++k)
+      words[k] = from.data[least(rows.readable().first * Width + 32 * k + lane_index(), rows.n * Width - 1)];
+  }
+
+  // Into that warp's part of the team's `room`. The result has only these rows.
+  NGPNET_FN RowMajor<T, Width> put(char* room, int warp, Rows rows) const {
+    T* const first = reinterpret_cast<T*>(room) + warp * 32 * count;
+    NGPNET_UNROLL
+    for (int k = 0; k < count; ++k) first[32 * k + lane_index()] = words[k];
+    sync_warp();
+    return {first - rows.readable().first * Width};
+  }
+};
+
 // A boundary's values and tangents as they are stored. A lone grid's tangents are float, and have no scale yet.
 template <class Boundary, int N> struct StoredActivations {
   using T = typename Boundary::T;
