@@ -4,7 +4,7 @@ from ngpnet._runtime.inspector cimport Shape
 
 
 cdef class Allocator:
-    cdef int gpu  # its ordinal, or -1 for the CPU
+    cdef readonly int gpu  # its ordinal, or -1 for the CPU
     cdef object empty_strided, allocate, deallocate, enter_device, leave_device
 
     cdef object new_tensor(self, const Shape* shape, dtype)

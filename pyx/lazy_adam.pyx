@@ -39,6 +39,8 @@ cdef size_t FEW_TENSORS = plan.FEW_TENSORS, TENSORS_PER_LAUNCH = plan.TENSORS_PE
 cdef int BIND_TENSORS, BIND_SCALE, BIND_FOUND_INF
 BIND_TENSORS, BIND_SCALE, BIND_FOUND_INF = plan.BUFFERS
 cdef object program_for = plan.program_for
+cdef str FIRST_MOMENTS, SECOND_MOMENTS, STEPS
+FIRST_MOMENTS, SECOND_MOMENTS, STEPS = plan.STATE_NAMES
 cdef int FLOAT32 = type_code_named("float32")
 cdef int INT16 = type_code_named("int16"), INT32 = type_code_named("int32")
 # Up to this beta, 2^15 steps leave a bias that float32 rounds away. So a count may stop there, and
@@ -156,7 +158,9 @@ cdef class Batch:
         cdef Plain found[N_ARRAYS]
         if group is not self.group:
             self.configure(group)
-        arrays = param, gradient, state.get("exp_avg"), state.get("exp_avg_sq"), state.get("step")
+        arrays = (
+            param, gradient, state.get(FIRST_MOMENTS), state.get(SECOND_MOMENTS), state.get(STEPS)
+        )
         if self.are_ready(arrays, found):
             size, is_short = count_elements(&found[0].shape), found[COUNTS].type_code == INT16
         else:

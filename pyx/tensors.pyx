@@ -7,7 +7,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ngpnet._runtime.allocator cimport Allocator, as_tuple
-from ngpnet._runtime.call cimport begin_call, require
+from ngpnet._runtime.call cimport Call, begin_call, require
 from ngpnet._runtime.device cimport stream_handle
 from ngpnet._runtime.driver cimport Handle
 from ngpnet._runtime.inspector cimport Inspector, Plain, Shape, are_equal, type_code_named
@@ -29,7 +29,8 @@ cdef class Arguments:
     cdef uint64_t bindings[BIND_COUNT]
     cdef bint has_fields_axis
     cdef bint has_slopes  # at the end of `saved`
-    cdef list copies  # of tensors that were not plain; they must last until the work is enqueued
+    cdef Call call  # checks the alignment and overlap of tensors that were not plain
+    cdef list copies  # of those; they must last until the work is enqueued
 
 
 cdef class TensorRunner:
@@ -216,8 +217,8 @@ cdef class TensorRunner:
         if binding == BIND_SAVED:
             given.bindings[binding] = tensor.data_ptr()
         else:
-            call = begin_call(self.runner.device, None)  # which checks the alignment
-            self.runner.read(call, given.bindings, binding, tensor.data_ptr())
+            given.call = given.call or begin_call(self.runner.device, None)
+            self.runner.read(given.call, given.bindings, binding, tensor.data_ptr())
         return tensor
 
     cdef int run(self, Arguments given, int kind) except -1:

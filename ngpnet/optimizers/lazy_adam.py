@@ -15,6 +15,8 @@ CHUNK = 4096  # elements for a block; a row is one of these
 # Powers of two. The longer list fills a kernel's parameters, and takes twice as long to launch.
 FEW_TENSORS, TENSORS_PER_LAUNCH = 4, 32
 
+STATE_NAMES = ("exp_avg", "exp_avg_sq", "step")  # AdamW's, so that its checkpoints load
+
 # Where a call puts its buffers.
 BUFFERS = _TENSORS, _SCALE, _FOUND_INF = Binding.OPTIMIZER, Binding.LOSS, Binding.STATE
 

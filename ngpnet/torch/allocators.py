@@ -46,7 +46,6 @@ def allocator_for(device: torch.device) -> Allocator:
 class _GpuAllocator(Allocator):
     def __init__(self, device: torch.device, *functions: Any) -> None:
         super().__init__(device.index, *functions)
-        self._gpu = device.index
         self._is_cached = torch.cuda.get_allocator_backend() == "native"
         self._lent: dict[int, _Block] = {}  # by address
 
@@ -54,7 +53,7 @@ class _GpuAllocator(Allocator):
         # A captured graph has a pool of its own, which serves only the captured stream.
         if not self._is_cached or is_current_stream_capturing():
             return allocate(size, stream)
-        block = _blocks.get(key := (self._gpu, stream))
+        block = _blocks.get(key := (self.gpu, stream))
         if block is None or size > block.size:
             block = _grown_block(key, size)
         address = allocate(max(block.size, size), block.owner.handle)  # as other threads resize it

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, float32, strided
 
 from ngpnet._runtime.lazy_adam import LazySteps
+from ngpnet.optimizers.lazy_adam import STATE_NAMES
 from ngpnet.torch.internals import (
     accept_loss_scaling,
     inspector,
@@ -24,7 +25,6 @@ from ngpnet.torch.tensors import device_of
 
 Group = dict[str, Any]
 
-_STATE = ("exp_avg", "exp_avg_sq", "step")  # AdamW's names, so that its checkpoints load
 _NETWORK_DEFAULTS = {"network_lr_factor": 1.0, "network_weight_decay": None}
 
 
@@ -114,7 +114,7 @@ def _conform(
 
     arrays = [each if fits(each) else _copy_like(param, each) for each in (param, gradient)]
     counts = (torch.int16, torch.int32) if allows_short_counts else (torch.int32,)
-    for name, dtypes in zip(_STATE, ((float32,), (float32,), counts), strict=True):
+    for name, dtypes in zip(STATE_NAMES, ((float32,), (float32,), counts), strict=True):
         if (value := state.get(name)) is None or not fits(value, dtypes):
             value = state[name] = _new_state(param, name, value, dtypes[0])
         arrays.append(value)
