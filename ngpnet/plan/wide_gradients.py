@@ -27,7 +27,7 @@ SIDE = 128  # the columns that a multiprocessor's eight warps split
 MOST_ROW_BYTES = 768  # of operands, which wait in registers beside the sums
 MOST_DUAL_COLUMNS = 272  # likewise, with two parts
 WIDEST_SHARING = 272  # outputs of a layer whose two gradients run side by side
-# The time for a column of an input's gradient, in that of a column which the weights' reads.
+# The time to make a column of an input's gradient, in units of `Tiling.columns_read`.
 COST_WITH_SIGNS, COST_WITH_SLOPES, COST_OF_DX = 3.4, 4.5, 3.8
 DUAL_COST = 1.1  # times that
 
