@@ -1,5 +1,7 @@
 """Wide layers go forward in one kernel, whose weights pass through shared memory in panels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -65,7 +67,7 @@ def test_each_layers_input_is_kept_for_its_weight_gradient(subject):
 
 @pytest.mark.backends("emulator", "cuda")
 @pytest.mark.parametrize("limit", [0, 1, 70])
-@over(CASES[0])
+@over(CASES[0], replace(CASES[1], card="sm_90"))
 def test_teams_without_rows_keep_step_and_write_nothing(subject, limit):
     few = any_batch(subject, 70)
     batch = few.rows(np.arange(subject.rows("large")) % 70)
