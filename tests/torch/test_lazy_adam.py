@@ -292,7 +292,9 @@ def test_a_step_that_raises_has_changed_no_parameter(device):
     assert not any(param.any() for param in params)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int32, torch.int64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.float32, torch.float64, torch.int32, torch.int64]
+)
 def test_a_state_of_another_type_is_converted(device, dtype):
     param = Parameter(torch.zeros(2, device=device))
     optimizer = LazyAdam([param])
