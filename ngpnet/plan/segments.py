@@ -33,7 +33,7 @@ SPARED_REGISTERS = 7  # but loading ahead is not worth any
 WEIGHT_REGISTERS, GRID_REGISTERS = 8, 16  # without wgmma
 MOST_TEAMS = 6
 MOST_INPUTS = 4
-MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that would spill
+MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that can spill
 RINGS = (8, 4)  # buffers for streamed weights, the better first
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
 # These limits also bound the time to compile.

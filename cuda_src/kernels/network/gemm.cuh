@@ -91,7 +91,7 @@ template <class Config> struct Gemm {
       for (int part = first_scaled; part < parts && is_half<T>; ++part) scale[part] = covering_row(quarters[part]);
       Signs<slice> signs = {};
       if constexpr (reverses) signs = target.template fetch_signs<slice>(rows, first_column());
-      // Prefetching the operands too takes up to a tenth longer, and so does holding more of them in fewer teams.
+      // Prefetching the operands too takes up to a tenth longer. Holding more of them in fewer teams is slower.
       if constexpr (!reverses && Target::is_head) {
         if (block_index() % slices == 0) target.prefetch(next);
       }
