@@ -48,6 +48,19 @@ template <class Config> struct Join {
   float* loss;
   typename Config::Sink sink;
 
+  // The first blocks to start fetch what the sink will read, for themselves and for those that will replace them.
+  NGPNET_FN void prepare() const {
+    if (block_index() >= Config::resident_blocks) return;
+    NGPNET_UNROLL
+    for (int wave = 0; wave < 2; ++wave) {
+      const u32 block = block_index() + wave * Config::resident_blocks;
+      const Run run = run_of(block);
+      const u32 per_block = 4 * threads >> run.log2_lanes, own = 32 * thread_index();
+      const u32 first = (block - run.first_block) * per_block + own;
+      if (own < per_block && first < run.n_params) sink.open().prefetch(run.first_param + first);
+    }
+  }
+
   NGPNET_FN void run() const {
     if (Config::n_heads > 0 && block_index() == block_count() - 1) sum_loss();
     else sum_gradients();
@@ -56,14 +69,18 @@ template <class Config> struct Join {
   }
 
  private:
+  static NGPNET_FN Run run_of(u32 block) {
+    return Config::run(last_at_most<Config::n_runs>(block, [](int i) { return Config::run(i).first_block; }));
+  }
+
   NGPNET_FN void sum_gradients() const {
-    const Run run =
-        Config::run(last_at_most<Config::n_runs>(block_index(), [](int i) { return Config::run(i).first_block; }));
+    const Run run = run_of(block_index());
     const int n_shares = run.level < active_levels ? run.shares.count(batch.rows) : 0;
     const int lanes = 1 << run.log2_lanes, quads_per_warp = 32 >> run.log2_lanes;
     const u32 warp = (block_index() - run.first_block) * (threads / 32) + thread_index() / 32;
     const u32 first = 4 * (warp * quads_per_warp + (lane_index() & (quads_per_warp - 1)));
 
+    const auto writer = sink.open();
     u32 places[4];
     for (int k = 0; k < 4; ++k) {
       const u32 i = least(first + k, run.n_params - 1), feature = i & ((1 << run.log2_features) - 1);
@@ -96,7 +113,7 @@ template <class Config> struct Join {
       for (int k = 0; k < 4; ++k) sum[k] += shuffle_xor(sum[k], mask);
     }
     if (lane_index() < quads_per_warp && first < run.n_params)
-      sink.open().put(run.first_param + first, sum, run.n_params - first);
+      writer.put(run.first_param + first, sum, run.n_params - first);
   }
 
   NGPNET_FN void sum_loss() const {

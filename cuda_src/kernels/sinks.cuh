@@ -30,13 +30,13 @@ struct GradientSink {
 
   NGPNET_FN void put(u32 first, Quad gradient, int count) const {
     float* to = dparams + first;
-    const bool adds = reads();
-    if (adds && is_zero(gradient)) return;
-    if (count >= 4 && is_aligned_for<Quad>(to)) {
-      if (adds) {
-        const Quad old = *reinterpret_cast<const Quad*>(to);
-        for (int i = 0; i < 4; ++i) gradient[i] += old[i];
-      }
+    const bool adds = reads(), is_whole = count >= 4 && is_aligned_for<Quad>(to);
+    if (is_whole && !adds) {
+      *reinterpret_cast<Quad*>(to) = gradient;
+    } else if (adds && is_zero(gradient)) {
+    } else if (is_whole) {
+      const Quad old = *reinterpret_cast<const Quad*>(to);
+      for (int i = 0; i < 4; ++i) gradient[i] += old[i];
       *reinterpret_cast<Quad*>(to) = gradient;
     } else {
       NGPNET_UNROLL

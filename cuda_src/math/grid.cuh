@@ -16,6 +16,8 @@ template <int D, class S> struct Cell {
   S weight[D];  // of the upper vertex on each axis
   S slope[D];   // of that weight
 
+  Cell() = default;
+
   // With `align_corners` the cube's faces are vertices. A clamped input on one then has no slope, as in grid_sample.
   template <int Scales>
   NGPNET_FN Cell(const S* x, const GridLevel<Scales>& level, Interpolation interpolation, bool clamp,

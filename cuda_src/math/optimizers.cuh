@@ -62,9 +62,6 @@ NGPNET_FN u64 drawn_row(u64 seed, u64 position, u64 dataset_rows) {
   return a * c + (middle >> 32) + ((b * c + u32(middle)) >> 32);
 }
 
-// NaN becomes `low`.
-NGPNET_FN float clamped(float x, float low, float high) { return least(high, greatest(low, x)); }
-
 // Moves an average by `share` of the way to `sample`. A share of 1 leaves no trace of the average.
 NGPNET_FN float move_towards(float average, float sample, float share) {
   return share == 1.f ? sample : multiply_add(share, sample - average, average);
@@ -130,19 +127,25 @@ struct AdamRule {
     return (gradient != 0.f ? kind.moves : kind.moves_without_gradient) != 0;
   }
 
-  // `count` is the parameter's own number of steps, and stops at its type's largest value. There
-  // are no branches, so that loops over this vectorise.
+  // A parameter counts its own steps, up to its type's largest value.
+  template <class Count> NGPNET_FN static Count after_step(Count count) { return least(count, Count(-2)) + 1; }
+
+  // Of both moments' bias, in the step that follows `count` others.
+  template <class Count> NGPNET_FN float correction(Count count) const {
+    const float k = float(after_step(count));
+    return square_root(one_minus_decay(k * settings.beta2_decay)) *
+           reciprocal(one_minus_decay(k * settings.beta1_decay));
+  }
+
+  // There are no branches, so that loops over this vectorise.
   template <class Count>
-  NGPNET_FN void apply(const AdamClass& kind, float gradient, float& weight, float& first_moment, float& second_moment,
-                       Count& count) const {
+  NGPNET_FN void apply(const AdamClass& kind, float gradient, float correction, float& weight, float& first_moment,
+                       float& second_moment, Count& count) const {
     const AdamSettings& s = settings;
     const float g = clamped(multiply_add(kind.l2_reg, weight, gradient), -s.largest_gradient, s.largest_gradient);
     const float m = multiply_add(s.beta1, first_moment, (1.f - s.beta1) * g);
     const float v = multiply_add(s.beta2, second_moment, (1.f - s.beta2) * g * g);
-    const Count k = least(count, Count(-2)) + 1;
 
-    const float correction =
-        square_root(one_minus_decay(float(k) * s.beta2_decay)) * reciprocal(one_minus_decay(float(k) * s.beta1_decay));
     const float rate = learning_rate * kind.rate_factor * correction;
     const float adapted_rate = clamped(rate * reciprocal(square_root(v) + s.epsilon), least_rate, greatest_rate);
     const float w = multiply_add(-adapted_rate, m, s.decay.apply(weight, rate));
@@ -153,7 +156,7 @@ struct AdamRule {
     weight = moved ? clipped : weight;
     first_moment = moved ? m : first_moment;
     second_moment = moved ? v : second_moment;
-    count = moved ? k : count;
+    count = moved ? after_step(count) : count;
   }
 };
 

@@ -51,6 +51,8 @@ NGPNET_FN float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 NGPNET_FN u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 // Saturates, and takes NaN to 0.
 NGPNET_FN int truncate_to_int(float x) { return __float2int_rz(x); }
+// NaN becomes `low`.
+NGPNET_FN float clamped(float x, float low, float high) { return fminf(high, fmaxf(low, x)); }
 
 // The hardware's approximations, good to two units in the last place. CUDA's own functions wrap each in
 // tests for subnormal numbers, which triples their cost.
@@ -89,6 +91,7 @@ NGPNET_FN u32 multiply_high(u32 a, u32 b) { return u32(u64(a) * b >> 32); }
 NGPNET_FN int truncate_to_int(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : int(x);
 }
+NGPNET_FN float clamped(float x, float low, float high) { return least(high, greatest(low, x)); }
 NGPNET_FN float reciprocal(float x) { return 1.f / x; }
 NGPNET_FN float square_root(float x) { return sqrtf(x); }
 

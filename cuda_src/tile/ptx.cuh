@@ -18,6 +18,13 @@ NGPNET_FN int block_index() { return blockIdx.x; }
 NGPNET_FN int block_count() { return gridDim.x; }
 NGPNET_FN u32 field_index() { return blockIdx.y; }
 
+// Without these ranges, the compiler allows for a sign in each division of an index.
+NGPNET_FN void assume_launch(u32 threads) {
+  __builtin_assume(threadIdx.x < threads);
+  __builtin_assume(int(blockIdx.x) >= 0);
+  __builtin_assume(int(gridDim.x) > 0);
+}
+
 NGPNET_FN char* shared_memory() {
   extern __shared__ __align__(128) char ngpnet_shared[];
   return ngpnet_shared;
@@ -125,6 +132,24 @@ template <class T> NGPNET_FN void store_streaming(T* address, T value) {
 }
 
 NGPNET_FN u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// By the whole block, which must not write its shared memory afterwards. It begins with a barrier. The size and both
+// addresses are multiples of 16.
+template <int Threads> NGPNET_FN void copy_out_of_shared(void* to, const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_block();
+  if (thread_index() != Threads - 1) return;
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+#else
+  sync_block();
+  NGPNET_UNROLL_BY(4)
+  for (u32 i = thread_index(); 16 * i < bytes; i += Threads)
+    static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+#endif
+}
 
 // ---- Copies from global to shared memory in the background, from sm_80 on. A word of shared memory counts the
 // `arrivals` of one copy after another. One thread prepares it, and a barrier must follow.

@@ -14,6 +14,7 @@ template <int Threads, int Range> struct RankedSet {
 
   // Each of these takes the range that is in use.
   NGPNET_FN void clear(u32 range) {
+    NGPNET_ROLLED
     for (u32 i = thread_index(); 32 * i < range; i += Threads) words[i].members = 0;
   }
 

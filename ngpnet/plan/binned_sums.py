@@ -9,10 +9,11 @@ from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
 from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
-LONG_RUN_BITS, SHORT_RUN_BITS = 8, 7  # a run of entries stays together in a slice
+LONG_RUN_BITS, SHORT_RUN_BITS = 9, 7  # a run of entries stays together in a slice
 VAST_ENTRIES = 2**22
 SPLIT_SLOT_BITS = 15  # of a record that splits float16 values
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
+BAND = 16  # slices whose ends lie together
 MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1536  # of room for records, between one bin kernel and its sum
 TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
@@ -72,7 +73,7 @@ class Binning:
     @property
     def tile_rows(self) -> int:
         usual = TILE_RECORDS if self.record_bytes == 8 else WIDE_TILE_RECORDS
-        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_starts - 2 * EXCHANGE_BYTES
+        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_ends - 2 * EXCHANGE_BYTES
         fitting = floor_power_of_two(room // (self.corners * self.record_bytes))
         return min(usual * self.sides // self.corners, fitting, 1024)
 
@@ -146,8 +147,8 @@ class Binning:
         return bits
 
     @property
-    def n_starts(self) -> int:
-        return round_up((1 << self.most_slice_bits) + 1, 4)
+    def n_ends(self) -> int:
+        return round_up(1 << self.most_slice_bits, BAND)
 
     def groups(self, slice_bits: int) -> int:
         """Of a slice."""
@@ -175,7 +176,7 @@ def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = Fals
     builder.row_limits.append(MOST_TILES * binning.tile_rows)
     most_per_round = max(ROUND_BYTES_PER_ROW * binning.tile_rows // binning.tile_bytes, 1)
     per_round = divide_up(len(levels), divide_up(len(levels), most_per_round))
-    sizes = {"records": binning.tile_bytes, "starts": 2 * binning.n_starts, "exponents": 1}
+    sizes = {"records": binning.tile_bytes, "ends": 2 * binning.n_ends, "exponents": 1}
     arrays = {
         name: builder.scratch.per_group(per_round * size, binning.tile_rows)
         for name, size in sizes.items()
@@ -207,9 +208,15 @@ def _bin_thread(binning: Binning) -> tuple[int, int]:
 def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
     rows_per_thread, registers = _bin_thread(binning)
     threads = binning.tile_rows * divide_up(binning.corners, 4 * binning.sides) // rows_per_thread
-    shared_bytes = binning.tile_bytes + 4 * binning.n_starts + 2 * EXCHANGE_BYTES
+    shared_bytes = binning.tile_bytes + 4 * binning.n_ends + 2 * EXCHANGE_BYTES
+    resident = _resident(binning, threads * registers, shared_bytes)
     config = binning.config(
-        {}, threads=threads, rows_per_thread=rows_per_thread, shared_bytes=shared_bytes
+        {},
+        threads=threads,
+        rows_per_thread=rows_per_thread,
+        # That is half a block's lifetime. Any further, and the records push them out of L2 again.
+        tiles_ahead=divide_up(resident * binning.scatter.builder.multiprocessors, 2),
+        shared_bytes=shared_bytes,
     )
     return make_launch(
         "table_gradient/bin",
@@ -219,7 +226,7 @@ def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
         threads=threads,
         blocks=Blocks(per_group=n_levels, group_rows=binning.tile_rows),
         shared_bytes=shared_bytes,
-        blocks_per_multiprocessor=_resident(binning, threads * registers, shared_bytes),
+        blocks_per_multiprocessor=resident,
     )
 
 
@@ -235,7 +242,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         capacity=capacity,
         most_groups=most_groups,
         most_tiles=MOST_TILES,
-        records_in_flight=4 if binning.record_bytes <= 16 else 2,
+        records_in_flight=2 if binning.record_bytes <= 16 else 1,
         shared_bytes=shared_bytes,
     )
     blocks = Blocks(
@@ -249,7 +256,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         "table_gradient/sum_binned",
         "SumBinned",
         sink.include + config,
-        arguments | prefixed("in", tiles) | prefixed("sink", sink.arguments),
+        arguments | prefixed("in", tiles) | prefixed("sink", sink.table_arguments),
         threads=binning.sum_threads,
         blocks=blocks,
         shared_bytes=shared_bytes,

@@ -122,6 +122,11 @@ class Sink:
         return self.found_inf is not None
 
     @property
+    def table_arguments(self) -> Arguments:
+        """For a kernel that delivers only tables, and so needs no code for a network's weights."""
+        return {k: v for k, v in self.arguments.items() if k != "optimizer.n_network_params"}
+
+    @property
     def include(self) -> str:
         return f'#include "kernels/{self.header}.cuh"\n'
 

@@ -5,7 +5,7 @@ from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.source import braced, make_launch, struct, table
 from ngpnet.rounding import divide_up, floor_power_of_two
 
-THREADS = 256
+THREADS, BLOCKS_PER_MULTIPROCESSOR = 256, 4
 SHARES_PER_LANE = 8
 MOST_LANES = 16
 
@@ -36,6 +36,7 @@ def plan_join(builder: Builder, *, beside_previous: bool) -> None:
         {"Sink": sink.type_name},
         functions,
         threads=THREADS,
+        resident_blocks=BLOCKS_PER_MULTIPROCESSOR * builder.multiprocessors,
         n_runs=len(rows),
         n_heads=len(builder.losses),
     )
@@ -48,8 +49,9 @@ def plan_join(builder: Builder, *, beside_previous: bool) -> None:
             threads=THREADS,
             blocks=Blocks(fixed=n_blocks),
             shared_bytes=128,
-            blocks_per_multiprocessor=4,
+            blocks_per_multiprocessor=BLOCKS_PER_MULTIPROCESSOR,
             beside_previous=beside_previous,
+            prepares=sink.is_optimizer and not beside_previous,
             one_field=sink.is_optimizer,
         )
     )

@@ -6,7 +6,7 @@ from itertools import accumulate, product
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
-from ngpnet.plan.builder import CROWDED_ROWS, Arguments, Builder, prefixed
+from ngpnet.plan.builder import CROWDED_ROWS, Arguments, Builder, constant, prefixed
 from ngpnet.plan.layers import (
     Endpoints,
     layer_arguments,
@@ -319,6 +319,10 @@ def plan_segment(
     }
     head_widths = {padded_width(run.layout, index) for index in run.indices if index in heads}
     may_fetch_ahead = mode.reverses or (bool(ring) and builder.has_wgmma)
+    # One that encodes mostly begins its pass, where it must wait, and then loads x meanwhile.
+    stages_early = not (mode.encodes or ring or builder.job.ddparams)
+    if stages_early:
+        arguments["begins_pass"] = constant(not builder.launches)
     config = struct(
         "Config",
         types | nodes.lists,
@@ -336,6 +340,7 @@ def plan_segment(
         teams_at=shape.places.teams_at,
         team_bytes=shape.places.team_bytes,
         partial_floats=partials_at[-1],
+        stages_early=stages_early,
         streams=bool(ring),
         **ring,
     )
@@ -348,6 +353,7 @@ def plan_segment(
             threads=threads,
             blocks=blocks,
             shared_bytes=shape.shared_bytes,
+            prepares=stages_early,
             one_field=builder.job.upstream == "Loss" or builder.job.planes > 0,
         )
     )

@@ -69,6 +69,7 @@ def make_launch(
     last_chunk_only: bool = False,
     needs_cache: bool = False,
     beside_previous: bool = False,
+    prepares: bool = False,
     one_field: bool = False,
     host_array: tuple[str, Binding, int] | None = None,
 ) -> Launch:
@@ -82,6 +83,8 @@ def make_launch(
     One that runs `beside_previous` needs nothing of its predecessor, and takes the multiprocessors
     that it leaves idle. Its first block waits at the end, and lets the next kernel start only by
     ending. So when any kernel starts, all before its predecessor have ended.
+
+    One that `prepares` calls that member first, while it would otherwise wait for its predecessor.
 
     One that only ever has `one_field` leaves its pointers among the parameters, not in registers.
 
@@ -99,6 +102,8 @@ def make_launch(
         assignments += f"  point_at(kernel.{member}, words.at[{len(words)}]);\n"
         words += [Argument(binding, offset, is_on_host=True) for offset in range(0, size, 8)]
     body = _BESIDE_PREVIOUS if beside_previous else _AFTER_PREVIOUS
+    if prepares:
+        body = f"  kernel.prepare();\n{body}"
     source = (
         '#include "kernels/entry.cuh"\n'
         f'#include "kernels/{header}.cuh"\n'
@@ -106,6 +111,7 @@ def make_launch(
         f"{definitions}\n"
         f"NGPNET_KERNEL({name}, {threads}, {blocks_per_multiprocessor})"
         f"(const StridedWords<{len(words)}, {len(arguments)}> words) {{\n"
+        f"  assume_launch({threads});\n"
         f"  {template}<Config> kernel = {{}};\n"
         f"{assignments}{body}}}\n"
     )

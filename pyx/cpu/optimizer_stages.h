@@ -39,7 +39,8 @@ template <class Count> struct AdamArrays {
         if (!rule.moves(kind, float(any))) continue;
         NGPNET_INDEPENDENT_ITERATIONS
         for (i64 i = first; i < last; ++i) {
-          rule.apply(kind, gradients[i], weights[i], moments[i].first, moments[i].second, counts[i]);
+          rule.apply(kind, gradients[i], rule.correction(counts[i]), weights[i], moments[i].first, moments[i].second,
+                     counts[i]);
         }
       }
     });

@@ -14,7 +14,7 @@ EVERYWHERE = """
   m[1] += leading_zeros(t) + u32(round_to_long(x[3]));
   atomic_or(bits, m[0]), x[4] = long_to_float(i64(m[0]) << t);
   float s[64] = {shuffle(x[0], t), shuffle_xor(x[1], 1), shuffle_up(x[2], block_count())};
-  require_launch(128, 0);
+  require_launch(128, 0), assume_launch(128);
   sync_warp(), sync_block(), sync_group(1, 128), let_next_kernel_start();
   prefetch_to_l2(x), atomic_add(x, 1.f), atomic_max(bits, m[0] + m[1] + m[2] + m[3]);
   store_streaming(x + t, load_streaming(x));
@@ -24,6 +24,7 @@ EVERYWHERE = """
   m[2] = multiply_halves(m[2], halves_are_positive(m[3]));
   s[3] = unpack_pair<Half>(m[0])[1] + unpack_pair<BFloat>(m[0])[0];
   warp_mma<Half>(s, m, m[0], m[1]);
+  copy_out_of_shared<128>(x, shared_memory(), 16 * bits[0]);
 """
 FROM_AMPERE = """
   warp_mma<BFloat>(s, m, m[0], m[1]), warp_mma_tf32(s, m, m[0], m[1]);

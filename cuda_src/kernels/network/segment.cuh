@@ -37,7 +37,7 @@ template <class Config> struct Segment {
   };
 
   Batch batch;
-  bool backwards;
+  bool backwards, begins_pass;
   const typename Config::Param* params;
   const float* ddparams;
   const char* panels;                // if it `Config::streams`
@@ -46,6 +46,12 @@ template <class Config> struct Segment {
   Tuple<Exits, n_layers> exits;
   float* partials;  // [blocks][Config::partial_floats]
   u32* found_inf;
+
+  // If it `Config::stages_early`. What precedes a pass may write the weights, but no earlier kernel of the pass does.
+  NGPNET_FN void prepare() const {
+    if (begins_pass) wait_for_previous_kernel();
+    ResidentLayers<Config>{}.stage(params, nullptr, nullptr);
+  }
 
   NGPNET_FN void run() {
     Worker worker{{}, *this};
@@ -102,7 +108,7 @@ template <class Config> struct Segment {
       };
       if (first < n) load_ahead(rows_at(first));
       if constexpr (Config::streams) layers.stage(kernel.params, kernel.panels);
-      else layers.stage(kernel.params, kernel.ddparams, exchange());
+      else if constexpr (!Config::stages_early) layers.stage(kernel.params, kernel.ddparams, exchange());
 
       // Streaming takes the whole block, so a team without rows goes through the motions while the first has some.
       const int lead = Config::streams ? team.index * block_count() * Team::rows : 0;

@@ -82,13 +82,18 @@ template <class Count, int SettingsOffset, int ArraysOffset> struct AdamStage {
     Quad weights = *weights_at;
     TwoMoments moments[] = {moments_at[0], moments_at[1]};
     Counts counts = *counts_at;
+    // An entry's features have nearly always taken the same steps. The branch also keeps the loads together above it.
+    const float lower = rule.correction(counts[0]), upper = rule.correction(counts[2]);
+    Quad corrections = {lower, lower, upper, upper};
+    if (counts[1] != counts[0] || counts[3] != counts[2])
+      corrections[1] = rule.correction(counts[1]), corrections[3] = rule.correction(counts[3]);
     const AdamClass network = rule.settings.network, tables = rule.settings.tables;
     NGPNET_UNROLL
     for (int i = 0; i < 4; ++i) {
       AdamClass kind = tables;
       if (i < in_network) kind = network;
       AdamMoments& own = moments[i / 2][i % 2];
-      rule.apply(kind, gradients[i], weights[i], own.first, own.second, counts[i]);
+      rule.apply(kind, gradients[i], corrections[i], weights[i], own.first, own.second, counts[i]);
     }
     *weights_at = weights;
     for (int i = 0; i < 2; ++i) store_streaming(moments_at + i, moments[i]);

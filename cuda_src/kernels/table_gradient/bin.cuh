@@ -24,7 +24,7 @@ template <class Config> struct Bin : Scatter<Config> {
 
   struct Shared {
     alignas(16) Item sorted[Tiles::room];
-    alignas(16) u32 counts[Tiles::n_starts];  // and then each slice's next place
+    alignas(16) u32 counts[Tiles::n_bands * Tiles::band];  // and then each slice's next place, and at last its end
     BlockReduction<threads, Largest> largest;
     u32 exchange[32];
   };
@@ -32,61 +32,85 @@ template <class Config> struct Bin : Scatter<Config> {
 
   NGPNET_FN void run() const {
     // The coarsest level comes last. It is summed first, while its records are still in L2.
-    const int n_tiles = divide_up(this->batch.rows, Config::tile_rows), tile = block_count() - 1 - block_index();
-    const int l = Config::level(out.first_level + u32(tile) / n_tiles);
+    const u32 tile = block_count() - 1 - block_index(), index = tile / n_tiles();
+    const int l = Config::level(out.first_level + index);
     if (l >= this->active_levels) return;
-    specialise(Grid::level(l), [&](const Level& level) {
-      sort_tile(tile, u32(tile) % n_tiles * Config::tile_rows + thread_index() % row_threads * R, l, level);
-    });
+    specialise(Grid::level(l), [&](const Level& level) { sort_tile(tile, l, level); });
+
+    const Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+    NGPNET_ROLLED
+    for (u32 slice = 8 * thread_index(); slice < Slices(this->batch.rows).count(); slice += 8 * threads) {
+      const auto ends = *reinterpret_cast<const Vector<u32, 8>*>(shared.counts + slice);
+      Vector<u32, 4> packed;
+      for (int i = 0; i < 4; ++i) packed[i] = ends[2 * i] | ends[2 * i + 1] << 16;
+      *reinterpret_cast<Vector<u32, 4>*>(&out.end(index, tile % n_tiles(), n_tiles(), slice)) = packed;
+    }
   }
 
  private:
-  // A thread's corners of one row.
+  NGPNET_FN u32 n_tiles() const { return divide_up<u32>(this->batch.rows, Config::tile_rows); }
+  static NGPNET_FN int first_row(u32 tile) { return tile * Config::tile_rows + thread_index() % row_threads * R; }
+
+  // A thread's corners of one row, which it keeps from one visit to the next. They come in pairs, or with one
+  // side singly.
   struct Row {
-    const Level& level;
-    Corners<D, S> corners;
+    Cell<D, S> cell;
+    u32 entries[pairs];  // of each pair's first corner
+    u32 flips[pairs];    // the bits in which the second's differs
 
-    NGPNET_FN Row(const Cell<D, S>& cell, const Level& level)
-        : level(level), corners(cell, first_corner() | (Item::splits && primal(cell.weight[0]) > .5f)) {}
+    Row() = default;
 
-    static NGPNET_FN int first_corner() {
-      return thread_index() / row_threads * per_row + lane_index() * sides % per_row;
-    }
-
-    NGPNET_FN u32 entry(int k) const { return corners.entry(level, Grid::hash, k); }
-
-    // As a record takes it, for corners k and k + 1. The hash flips the same bits in all of a cell's pairs.
-    NGPNET_FN u32 flipped(int k) const {
-      const u32 bits = level.hashed ? entry(0) ^ entry(1) : entry(k) ^ entry(k + 1);
-      return sides == 2 && Slices::can_pair(bits) ? bits : 0;
-    }
-
-    // The second corners that need a record of their own, which are rare.
-    template <class Visit> NGPNET_FN void for_each_unpaired(const Visit& visit) const {
-      bool all_are_pairs = true;
+    NGPNET_FN Row(const Cell<D, S>& cell, const Level& level) : cell(cell) {
+      const auto entry = [&](int k) { return corners().entry(level, Grid::hash, k); };
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += 2) all_are_pairs &= sides == 1 || flipped(k) != 0;
-      if (all_are_pairs) return;
-      NGPNET_ROLLED
-      for (int k = 0; k < per_row; k += 2) {
-        if (flipped(k) == 0) visit(k + 1);
+      for (int p = 0; p < pairs; ++p) {
+        entries[p] = entry(sides * p);
+        // The hash flips the same bits in all of a cell's pairs.
+        flips[p] = level.hashed && p > 0 ? flips[0] : entries[p] ^ entry(sides * p + 1);
+      }
+    }
+
+    NGPNET_FN Corners<D, S> corners() const {
+      const int share = threads > row_threads ? thread_index() / row_threads : 0;
+      const int first = share * per_row + lane_index() * sides % per_row;
+      return {cell, first | (Item::splits && primal(cell.weight[0]) > .5f)};
+    }
+
+    NGPNET_FN bool is_paired(int p) const { return sides == 2 && Slices::can_pair(flips[p]); }
+
+    // Calls visit(k, entry) for the second corners that need a record of their own, which are rare.
+    template <class Visit> NGPNET_FN void for_each_unpaired(const Visit& visit) const {
+      bool all_are_paired = true;
+      NGPNET_UNROLL
+      for (int p = 0; p < pairs; ++p) all_are_paired &= is_paired(p);
+      if (sides == 1 || all_are_paired) return;
+      NGPNET_UNROLL
+      for (int p = 0; p < pairs; ++p) {
+        if (!is_paired(p)) visit(2 * p + 1, entries[p] ^ flips[p]);
       }
     }
   };
 
-  NGPNET_FN void sort_tile(int tile, int first_row, int l, const Level& level) const {
+  NGPNET_FN void prefetch_tile(u32 tile) const {
+    const int l = Config::level(out.first_level + tile / n_tiles()), row = first_row(tile % n_tiles());
+    for (int f = 0; f < F && row < this->batch.rows; ++f) this->template prefetch_gradients<R>(row, l, f);
+  }
+
+  NGPNET_FN void sort_tile(u32 tile, int l, const Level& level) const {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const Slices slices(this->batch.rows);
-    const int n = this->batch.size();
+    const int n = this->batch.size(), first = first_row(tile % n_tiles());
     S points[R][D] = {}, gradients[F][R] = {};
-    if (first_row < n) {
-      this->load_points(first_row, n, points);
-      for (int f = 0; f < F; ++f) this->load_gradients(first_row, l, f, gradients[f]);
+    if (first < n) {
+      this->load_points(first, n, points);
+      for (int f = 0; f < F; ++f) this->load_gradients(first, l, f, gradients[f]);
     }
-    clear_words<threads>(shared.counts, slices.count() + 1);
+    if (tile >= Config::tiles_ahead) prefetch_tile(tile - Config::tiles_ahead);
+    clear_words<threads>(shared.counts, round_up(slices.count(), 8u));
     sync_block();
     const auto count = [&](u32 entry) { return atomic_add(shared.counts + slices.slice_of(entry), 1u); };
 
+    Row rows[R];
     u32 magnitudes[R] = {}, largest = 0;
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
@@ -95,49 +119,45 @@ template <class Config> struct Bin : Scatter<Config> {
       if (magnitudes[i] == 0) continue;
       const float fault = Base::position_fault(locate<Grid>(points[i], level));
       largest = greatest(largest, greatest(magnitudes[i], magnitude_bits(fault)));
-      const Row row(this->cell(first_row + i, points[i], level), level);
+      rows[i] = {this->cell(first + i, points[i], level), level};
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) count(row.entry(k));
-      row.for_each_unpaired([&](int k) { count(row.entry(k)); });
+      for (const u32 entry : rows[i].entries) count(entry);
+      rows[i].for_each_unpaired([&](int, u32 entry) { count(entry); });
     }
     shared.largest.offer(largest);
     sync_block();
-    const int n_records = counts_to_places(shared, slices.count() + 1, out.starts + tile * Tiles::n_starts);
+    const int n_records = counts_to_places(shared, slices.count());
     const float bound = float_from_bits(shared.largest.get());
     const int exponent = greatest(exponent_above(bound) - Item::value_bits, Item::least_exponent);
     if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
-    if (n_records == 0) return;
     sync_block();
+    if (n_records == 0) return;
 
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       if (magnitudes[i] == 0) continue;
-      const Row row(this->cell(first_row + i, points[i], level), level);
+      const Row& row = rows[i];
+      const Corners<D, S> corners = row.corners();
       const typename Item::Scale scale(float_from_bits(magnitudes[i]), exponent);
       S scaled[F];
       for (int f = 0; f < F; ++f) scaled[f] = gradients[f][i] * scale.factor;
-      const auto put = [&](u32 place, int k, u32 flipped) {
-        shared.sorted[place] = {slices.slot_of(row.entry(k)), flipped, scale.is_faint, row.corners, k, scaled};
+      const auto put = [&](u32 place, int k, u32 entry, u32 flipped) {
+        shared.sorted[place] = {slices.slot_of(entry), flipped, scale.is_faint, corners, k, scaled};
       };
       u32 places[pairs];
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) places[k / sides] = count(row.entry(k));
+      for (int p = 0; p < pairs; ++p) places[p] = count(row.entries[p]);
       NGPNET_UNROLL
-      for (int k = 0; k < per_row; k += sides) put(places[k / sides], k, row.flipped(k));
-      row.for_each_unpaired([&](int k) { put(count(row.entry(k)), k, 0); });
+      for (int p = 0; p < pairs; ++p) put(places[p], sides * p, row.entries[p], row.is_paired(p) ? row.flips[p] : 0);
+      row.for_each_unpaired([&](int k, u32 entry) { put(count(entry), k, entry, 0); });
     }
-    sync_block();
-
-    using Run = Vector<u32, 4>;
-    Run* const to = reinterpret_cast<Run*>(out.records + tile * Tiles::room);
-    NGPNET_UNROLL_BY(4)
-    for (int i = thread_index(); 4 * i < n_records * Item::n_words; i += threads)
-      to[i] = reinterpret_cast<const Run*>(shared.sorted)[i];
+    copy_out_of_shared<threads>(out.records + tile * Tiles::room, shared.sorted,
+                                round_up<u32>(n_records * sizeof(Item), 16));
   }
 
-  // Replaces each count by the sum of those before it, which also goes to `starts`. Returns the sum of all.
-  static NGPNET_FN u32 counts_to_places(Shared& shared, int n_counts, u16* starts) {
-    constexpr int per_thread = round_up(divide_up(Tiles::n_starts, threads), 4);
+  // Replaces each count by the sum of those before it. Returns the sum of all.
+  static NGPNET_FN u32 counts_to_places(Shared& shared, int n_counts) {
+    constexpr int per_thread = round_up(divide_up(1 << Config::most_slice_bits, threads), 4);
     using Four = Vector<u32, 4>;
     const int first = thread_index() * per_thread;
     Four counts[per_thread / 4];
@@ -154,8 +174,6 @@ template <class Config> struct Bin : Scatter<Config> {
       Four places;
       for (int k = 0; k < 4; ++k) places[k] = prefix.before, prefix.before += counts[i / 4][k];
       *reinterpret_cast<Four*>(shared.counts + first + i) = places;
-      *reinterpret_cast<Vector<u32, 2>*>(starts + first + i) = {places[0] | places[1] << 16,
-                                                                places[2] | places[3] << 16};
     }
     return prefix.total;
   }

@@ -97,7 +97,7 @@ template <class Config> struct Record {
     if constexpr (packs_weight)
       header |= flipped ? (bits_of(corners.weights[0][1] * (1.f / weight_unit)) + 0x2000u) >> 14 << 20 : 0;
     else if constexpr (splits) words[n_words - 1] = flipped ? bits_of(corners.weights[0][1]) : 0;
-    words[0] = header | slot;
+    words[0] = header + slot;
     NGPNET_UNROLL
     for (int i = 1; i <= value_words; ++i) {
       if constexpr (is_float<Value>) words[i] = bits_of(values[i - 1]);
@@ -157,13 +157,19 @@ template <class Config> struct Record {
 // What one launch of `Bin` leaves. Its arrays count the launch's tiles: [level][tile].
 template <class Config> struct BinnedTiles {
   static constexpr int room = Config::tile_rows * Scatter<Config>::corners;
-  static constexpr int n_starts = round_up((1 << Config::most_slice_bits) + 1, 4);
+  // A tile writes the ends of a *band* of slices as one sector, and a slice reads those of four tiles in one line.
+  static constexpr int band = 16, n_bands = divide_up(1 << Config::most_slice_bits, band);
   static constexpr u8 not_finite = 255;
 
   Record<Config>* records;  // [tile][room], sorted by slice
-  u16* starts;              // [tile][n_starts]: where each slice's records start, and where the last one's end
+  u16* ends;                // [level][band][tile][slice]: of each slice's records
   u8* exponents;            // [tile]: plus 127, as in a float
   int first_level;          // the launch takes Config::level(i) from this i on
+
+  // `level` is the launch's, and `tile` that level's.
+  NGPNET_FN u16& end(u32 level, u32 tile, u32 n_tiles, u32 slice) const {
+    return ends[((level * n_bands + slice / band) * n_tiles + tile) * band + slice % band];
+  }
 };
 
 }  // namespace ngpnet

@@ -89,6 +89,11 @@ template <class Config> struct Scatter {
       run[r] = make_scalar<parts>([&](int part) { return part == 0 ? values[r] : tangents[part - 1][r]; });
   }
 
+  // Threads call this for consecutive runs of R rows.
+  template <int R> NGPNET_FN void prefetch_gradients(int first, int l, int feature) const {
+    if (thread_index() * R % 16 == 0) prefetch_to_l2(gradients.values.word(first, Grid::column + l * F + feature));
+  }
+
   NGPNET_FN Cell<D, S> cell(int row, const S (&point)[D], const Level& level) const {
     Cell<D, S> found = locate<Grid>(point, level);
     if constexpr (Grid::stochastic && parts == 1) {

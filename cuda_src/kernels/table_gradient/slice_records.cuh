@@ -9,7 +9,7 @@ namespace ngpnet {
 template <class Config> struct SliceRecords {
   using Tiles = BinnedTiles<Config>;
   using Item = Record<Config>;
-  static constexpr int threads = Config::threads;
+  static constexpr int threads = Config::threads, together = Config::records_in_flight;
 
   // The slice's record i, in a span with end > i, is records[origin + i].
   struct alignas(8) Span {
@@ -26,16 +26,17 @@ template <class Config> struct SliceRecords {
   u32 count = 0, n_spans = 0;
 
   // A barrier must follow. `exchange` is as for `block_prefix`.
-  NGPNET_FN SliceRecords(const Tiles& tiles, int first_tile, int n_tiles, u32 slice, Shared& shared, void* exchange)
+  NGPNET_FN SliceRecords(const Tiles& tiles, u32 level, u32 n_tiles, u32 slice, Shared& shared, void* exchange)
       : records(tiles.records), spans(shared.spans) {
     u32 greatest_exponent = 0;
     NGPNET_ROLLED
-    for (int first = 0; first < n_tiles; first += threads) {
-      const int tile = first_tile + first + thread_index();
+    for (u32 first = 0; first < n_tiles; first += threads) {
+      const u32 own = first + thread_index(), tile = level * n_tiles + own;
       u32 start = 0, length = 0, exponent = 0;
-      if (first + thread_index() < n_tiles) {
-        const u16* const starts = tiles.starts + (tile * Tiles::n_starts + slice);
-        start = tile * Tiles::room + starts[0], length = starts[1] - starts[0], exponent = tiles.exponents[tile];
+      if (own < n_tiles) {
+        const u32 earlier = slice > 0 ? tiles.end(level, own, n_tiles, slice - 1) : 0;
+        start = tile * Tiles::room + earlier, length = tiles.end(level, own, n_tiles, slice) - earlier;
+        exponent = tiles.exponents[tile];
       }
       NGPNET_UNROLL
       for (u32 i = 0; i < lines_ahead * per_line; i += per_line) {
@@ -52,32 +53,48 @@ template <class Config> struct SliceRecords {
     if constexpr (!Config::floating) shared.exponent.offer(greatest_exponent);
   }
 
-  // The block's threads share the calls of visit(record, its tile's exponent). Each warp takes consecutive records.
-  template <class Visit> NGPNET_FN void for_each(const Visit& visit) const {
-    constexpr int together = Config::records_in_flight;
-    const auto begin_of = [&](u32 warp) { return 32 * (divide_up(count, 32u) * warp / (threads / 32)); };
-    const u32 begin = begin_of(thread_index() / 32), end = least(begin_of(thread_index() / 32 + 1), count);
-    u32 span = span_of(begin);
-    const u32 first_record = spans[0].origin;  // stands in past the end, so that no load waits for a branch
-    NGPNET_ROLLED
-    for (u32 first = begin; first < end; first += 32 * together) {
-      Item items[together];
-      u32 exponents[together];
+  // Each warp reads consecutive records, and has the next few on their way while it visits some.
+  struct Reader {
+    const Item* records;
+    const Span* spans;
+    u32 first, end, span;  // `span` holds the first record that has not been fetched
+    u32 stand_in;          // for records past the end, so that no load waits for a branch
+    Item items[together];
+    u32 exponents[together];
+
+    NGPNET_FN explicit Reader(const SliceRecords& slice) : records(slice.records), spans(slice.spans) {
+      const auto begin_of = [&](u32 warp) { return 32 * (divide_up(slice.count, 32u) * warp / (threads / 32)); };
+      first = begin_of(thread_index() / 32), end = least(begin_of(thread_index() / 32 + 1), slice.count);
+      span = slice.span_of(first), stand_in = spans[0].origin;
+      if (first < end) fetch();
+    }
+
+    // The block's threads share the calls of visit(record, its tile's exponent).
+    template <class Visit> NGPNET_FN void for_each(const Visit& visit) const {
+      NGPNET_ROLLED
+      for (Reader ahead = *this; ahead.first < end;) {
+        const Reader now = ahead;
+        if ((ahead.first += 32 * together) < end) ahead.fetch();
+        NGPNET_UNROLL
+        for (int k = 0; k < together; ++k) {
+          if (now.first + 32 * k + lane_index() < end) visit(now.items[k], now.exponents[k]);
+        }
+      }
+    }
+
+   private:
+    NGPNET_FN void fetch() {
       NGPNET_UNROLL
       for (int k = 0; k < together; ++k) {
         // Bit i says that a span ends with lane i's record.
         const u32 i = first + 32 * k, last_lane = spans[span + lane_index()].end - 1 - i;
         const u32 ends = warp_or(last_lane < 32 ? 1u << last_lane : 0);
         const Span own = spans[span + count_ones(ends & ((1u << lane_index()) - 1))];
-        items[k] = records[i + lane_index() < end ? own.origin + i + lane_index() : first_record];
+        items[k] = records[i + lane_index() < end ? own.origin + i + lane_index() : stand_in];
         exponents[k] = own.exponent, span += count_ones(ends);
       }
-      NGPNET_UNROLL
-      for (int k = 0; k < together; ++k) {
-        if (first + 32 * k + lane_index() < end) visit(items[k], exponents[k]);
-      }
     }
-  }
+  };
 
  private:
   static constexpr int length_bits = 22;

@@ -15,6 +15,7 @@ namespace ngpnet {
 template <class Config> struct SumBinned {
   using Grid = typename Config::Grid;
   using Records = SliceRecords<Config>;
+  using Reader = typename Records::Reader;
   using Item = Record<Config>;
   static constexpr int F = Grid::n_features, threads = Config::threads;
   static constexpr u32 group_size = greatest(F, 4), group_slots = group_size / F, quads = group_size / 4;
@@ -40,64 +41,80 @@ template <class Config> struct SumBinned {
     const int index = block_index() >> slices.bits, l = Config::level(in.first_level + index);
     const int n_tiles = divide_up<u32>(batch.rows, Config::tile_rows);
     const u32 slice = block_index() & (slices.count() - 1);
-    const Records records(in, index * n_tiles, l < active_levels ? n_tiles : 0, slice, shared().records,
-                          shared().exchange);
+    const Records records(in, index, l < active_levels ? n_tiles : 0, slice, shared().records, shared().exchange);
     if (records.count == 0 && !sink.open().wants_zeros()) return;
     const auto& level = Grid::level(l);
-    Worker worker = {*this, level, slices, slice, slices.n_slots(level.size) * F / group_size, records};
-    if (Config::most_groups > capacity && worker.n_groups > capacity) worker.sum_touched_groups();
+    const u32 n_groups = slices.n_slots(level.size) * F / group_size;
+    const bool ranks = Config::most_groups > capacity && n_groups > capacity;
+    if (ranks) shared().touched.clear(n_groups);
+    shared().sums.clear((ranks ? least(Item::sides * records.count, capacity) : n_groups) * group_size);
+    sync_block();
+    const u32 greatest_exponent = Config::floating ? 0 : shared().records.exponent.get();
+    const Worker worker = {*this, level, slices, slice, n_groups, greatest_exponent, records};
+    if (ranks) worker.sum_touched_groups();
     else worker.sum_all_groups();
   }
 
  private:
   static NGPNET_FN Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
+  struct Delivery {
+    u32 group;
+    Quad gradient;
+    bool comes_later;
+  };
+
   struct Worker {
     const SumBinned& kernel;
     const typename Grid::Level& level;
     Slicing<Config> slices;
-    u32 slice, n_groups;
+    u32 slice, n_groups, greatest_exponent;
     const Records& records;
-    u32 greatest_exponent;  // known from `add_records` on
 
-    NGPNET_FN void sum_all_groups() {
-      shared().sums.clear(n_groups * group_size);
-      sync_block();
-      add_records([](u32 slot) { return slot; }, [](u32) { return true; });
-      deliver(n_groups, [&](u32 group, u32 quad, const auto& put) { put(group, totals(group, quad)); });
+    NGPNET_FN void sum_all_groups() const {
+      add_records(Reader(records), [](u32 slot) { return slot; }, [](u32) { return true; });
+      deliver(n_groups, [&](u32 group, u32 quad) { return Delivery{group, totals(group * quads + quad)}; });
     }
 
-    NGPNET_FN void sum_touched_groups() {
+    NGPNET_FN void sum_touched_groups() const {
       const auto& touched = shared().touched;
       const bool wants_zeros = kernel.sink.open().wants_zeros();
-      const u32 n_touched = rank_touched_groups();
-      u32 first = 0;
+      u32 first = 0, n_touched = 0;
       NGPNET_ROLLED
       do {
+        const Reader reader(records);
+        if (first == 0) n_touched = rank_touched_groups(reader);
         const u32 n_held = least(n_touched - first, capacity);
         // Zeros go out among the first sums, or most sectors of memory would be written twice.
         const bool with_zeros = wants_zeros && first == 0;
-        if (first > 0) sync_block();
-        shared().sums.clear(n_held * group_size);
         sync_block();
+        if (first > 0) shared().sums.clear(n_held * group_size), sync_block();
         if (!with_zeros) {
           touched.for_each_member(n_groups, [&](u32 rank, u32 group) {
             if (rank - first < capacity) shared().by_rank[rank - first] = group;
           });
         }
         add_records(
+            reader,
             [&](u32 slot) { return (touched.rank(slot / group_slots) - first) * group_slots + slot % group_slots; },
             [](u32 place) { return place < capacity * group_slots; });
-        if (with_zeros) {
-          deliver(n_groups, [&](u32 group, u32 quad, const auto& put) {
-            const bool has_sums = touched.contains(group);
-            const u32 rank = touched.rank(group);
-            if (!has_sums || rank < capacity) put(group, has_sums ? totals(rank, quad) : Quad{});
-          });
-        } else {
-          deliver(n_held, [&](u32 i, u32 quad, const auto& put) { put(shared().by_rank[i], totals(i, quad)); });
-        }
+        if (with_zeros) deliver_among_zeros(n_held);
+        else deliver(n_held, [&](u32 i, u32 quad) { return Delivery{shared().by_rank[i], totals(i * quads + quad)}; });
       } while ((first += capacity) < n_touched);
+    }
+
+    // Few lanes would have a sum to convert, so each quad of totals first takes the place of its sums.
+    NGPNET_FN void deliver_among_zeros(u32 n_held) const {
+      Quad* const converted = reinterpret_cast<Quad*>(&shared().sums);
+      NGPNET_ROLLED
+      for (u32 i = thread_index(); i < n_held * quads; i += threads) converted[i] = totals(i);
+      sync_block();
+      deliver(n_groups, [&](u32 group, u32 quad) {
+        const bool is_touched = shared().touched.contains(group);
+        const u32 rank = shared().touched.rank(group);
+        const bool is_held = is_touched && rank < capacity;
+        return Delivery{group, is_held ? converted[rank * quads + quad] : Quad{}, is_touched && !is_held};
+      });
     }
 
     // A warp calls this when it has added its records. Any earlier, and L2 would lose the lines before their use.
@@ -110,10 +127,8 @@ template <class Config> struct SumBinned {
       }
     }
 
-    NGPNET_FN u32 rank_touched_groups() const {
-      shared().touched.clear(n_groups);
-      sync_block();
-      records.for_each([&](const Item& item, u32) {
+    NGPNET_FN u32 rank_touched_groups(const Reader& reader) const {
+      reader.for_each([&](const Item& item, u32) {
         item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot / group_slots); });
       });
       sync_block();
@@ -128,12 +143,12 @@ template <class Config> struct SumBinned {
                Item::value_bits;
     }
 
-    template <class PlaceOf, class IsHeld> NGPNET_FN void add_records(const PlaceOf& place_of, const IsHeld& is_held) {
-      if constexpr (!Config::floating) greatest_exponent = shared().records.exponent.get();
+    template <class PlaceOf, class IsHeld>
+    NGPNET_FN void add_records(const Reader& reader, const PlaceOf& place_of, const IsHeld& is_held) const {
       const int offset = shift() - greatest_exponent;
       int sweep = 0;
       shared().sums.accumulate([&](const auto& add) {
-        records.for_each([&](const Item& item, u32 exponent) {
+        reader.for_each([&](const Item& item, u32 exponent) {
           const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
           item.for_each_corner(factor, [&](u32 slot, const Vector<float, F>& values) {
             const u32 place = place_of(slot);
@@ -144,24 +159,24 @@ template <class Config> struct SumBinned {
       });
     }
 
-    // Of one quad of the group whose sums are at `place`. A tile's `not_finite` makes every total NaN or infinite.
-    NGPNET_FN Quad totals(u32 place, u32 quad) const {
+    // Of one quad of the sums. A tile's `not_finite` makes every total NaN or infinite.
+    NGPNET_FN Quad totals(u32 quad) const {
       const float unit = power_of_two(-shift()), scale = float_from_bits(greatest_exponent << 23);
-      Quad gradient = shared().sums.four_totals(place * group_size + 4 * quad);
+      Quad gradient = shared().sums.four_totals(4 * quad);
       for (int k = 0; k < (Config::floating ? 0 : 4); ++k) gradient[k] = gradient[k] * unit * scale;
       return gradient;
     }
 
-    // Calls visit(i, quad, put) for each quad of `count` groups. put(group, gradient) hands that quad to the sink.
-    template <class Visit> NGPNET_FN void deliver(u32 count, const Visit& visit) const {
+    // Hands the sink take(i, quad) for each quad of `count` groups.
+    template <class Take> NGPNET_FN void deliver(u32 count, const Take& take) const {
       const auto writer = kernel.sink.open();
       const u32 offset = level.offset, n_params = level.size * F;
+      const u32 own = thread_index() / quads, quad = thread_index() % quads;
       NGPNET_ROLLED
-      for (u32 i = thread_index(); i < count * quads; i += threads) {
-        visit(i / quads, i % quads, [&](u32 group, const Quad& gradient) {
-          const u32 param = slices.entry_at(slice, group * group_slots) * F + i % quads * 4;
-          if (param < n_params) writer.put(offset + param, gradient, n_params - param);
-        });
+      for (u32 first = 0; (first | own) < count; first += threads / quads) {
+        const Delivery taken = take(first | own, quad);
+        const u32 param = slices.entry_at(slice, taken.group * group_slots) * F + 4 * quad;
+        if (!taken.comes_later && param < n_params) writer.put(offset + param, taken.gradient, n_params - param);
       }
     }
   };

@@ -22,6 +22,10 @@ NGPNET_FN int block_count() { return emulator::position.blocks; }
 NGPNET_FN u32 field_index() { return emulator::position.field; }
 NGPNET_FN char* shared_memory() { return emulator::position.shared; }
 
+NGPNET_FN void assume_launch(u32 threads) {
+  if (u32(thread_index()) >= threads) emulator::fail("thread %d is not among the %u assumed", thread_index(), threads);
+}
+
 // The emulator's own checks of bounds stand in for this one.
 NGPNET_FN void require_launch(u32, u32) {}
 
@@ -104,6 +108,14 @@ template <class T> NGPNET_FN void store_streaming(T* address, T value) {
 }
 
 using emulator::shared_address;
+
+template <int Threads> NGPNET_FN void copy_out_of_shared(void* to, const void* from, u32 bytes) {
+  if (bytes % 16 != 0) emulator::fail("a copy of %u bytes, which is no multiple of 16", bytes);
+  emulator::check_alignment(to, 16), emulator::check_alignment(from, 16);
+  sync_block();
+  for (u32 i = 16 * thread_index(); i < bytes; i += 16 * Threads)
+    __builtin_memcpy(static_cast<char*>(to) + i, static_cast<const char*>(from) + i, 16);
+}
 
 // ---- Copies in the background. One spoils its target at once, and arrives only when it is waited for.
 
