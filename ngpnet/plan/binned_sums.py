@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ngpnet.plan.builder import BATCH, Arguments, constant, prefixed
+from ngpnet.plan.builder import BATCH, REGISTERS, RESERVED_BYTES, Arguments, constant, prefixed
 from ngpnet.plan.program import Argument, Binding, Blocks, Launch
 from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
 from ngpnet.plan.source import Constant, make_launch, table
@@ -16,10 +16,11 @@ MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 BAND = 16  # slices whose ends lie together
 MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1536  # of room for records, between one bin kernel and its sum
-TILE_RECORDS, WIDE_TILE_RECORDS = 4096, 2048  # for records of 8 bytes, and of more
+TILE_RECORDS, FEW_TILE_RECORDS = 4096, 2048
+LEAST_HELD = 9 / 8  # of a tile's usual records, in shared memory
 MOST_PAIRED_FLOATS = 16
 MOST_SHORT_RECORD_BYTES = 20  # a thread has the registers for several rows of these
-BIN_REGISTERS, SMALL_BIN_REGISTERS, SUM_REGISTERS = 80, 64, 64  # a thread
+BIN_REGISTERS, LIGHT_BIN_REGISTERS, SUM_REGISTERS = 80, 64, 64  # a thread
 FEW_SUMS, MANY_SUMS = 4096, 8192  # of a block
 # Corners of wide entries share no group, so a batch of 2^k rows would fill 8192 sums by half or
 # overflow them. These have room for chance, and two such blocks still leave 60 KiB of L1.
@@ -71,9 +72,16 @@ class Binning:
         return 4 + round_up(2 * n_values, 4)
 
     @property
+    def is_light(self) -> bool:
+        """Whether a thread of `bin` can take two whole rows in few registers."""
+        return self.splits and self.record_bytes <= MOST_SHORT_RECORD_BYTES and self.corners <= 8
+
+    @property
     def tile_rows(self) -> int:
-        usual = TILE_RECORDS if self.record_bytes == 8 else WIDE_TILE_RECORDS
-        room = self.scatter.builder.limits.shared_bytes - 4 * self.n_ends - 2 * EXCHANGE_BYTES
+        """Long tiles leave a slice fewer spans to find, but a small batch too few blocks."""
+        is_long = self.record_bytes == 8 or (self.is_light and not self.scatter.builder.is_small)
+        usual = TILE_RECORDS if is_long else FEW_TILE_RECORDS
+        room = self.scatter.builder.limits.shared_bytes - self.counter_bytes
         fitting = floor_power_of_two(room // (self.corners * self.record_bytes))
         return min(usual * self.sides // self.corners, fitting, 1024)
 
@@ -107,9 +115,9 @@ class Binning:
 
         An optimizer's reads overlap better in small blocks.
         """
-        is_light = self.most_sums == FEW_SUMS and not self.scatter.floating
+        has_few_sums = self.most_sums == FEW_SUMS and not self.scatter.floating
         has_optimizer = self.scatter.builder.job.sink.is_optimizer
-        return FEW_SUM_THREADS if is_light and has_optimizer else MANY_SUM_THREADS
+        return FEW_SUM_THREADS if has_few_sums and has_optimizer else MANY_SUM_THREADS
 
     @property
     def capacity(self) -> int:
@@ -149,6 +157,11 @@ class Binning:
     @property
     def n_ends(self) -> int:
         return round_up(1 << self.most_slice_bits, BAND)
+
+    @property
+    def counter_bytes(self) -> int:
+        """Of the shared memory of `bin`, beside its records."""
+        return 4 * self.n_ends + 2 * EXCHANGE_BYTES
 
     def groups(self, slice_bits: int) -> int:
         """Of a slice."""
@@ -198,22 +211,33 @@ def _bin_thread(binning: Binning) -> tuple[int, int]:
     is_long = binning.record_bytes > MOST_SHORT_RECORD_BYTES
     if is_long or binning.corners > 4 * binning.sides or builder.job.is_curved:
         return 1, BIN_REGISTERS
+    if binning.is_light and (binning.record_bytes > 8 or builder.is_small):
+        return 2, LIGHT_BIN_REGISTERS
     if binning.record_bytes > 8:
         return 2, BIN_REGISTERS
-    if builder.is_small and binning.splits:  # its few tiles need more warps
-        return 2, SMALL_BIN_REGISTERS
     return 4, BIN_REGISTERS
+
+
+def _held_records(binning: Binning, registers: int) -> int:
+    """All that a tile has room for, unless fewer let a second block hide this one's loads."""
+    room = binning.tile_rows * binning.corners
+    half = (binning.scatter.builder.limits.shared_bytes - RESERVED_BYTES) // 2
+    fitting = (half - binning.counter_bytes) // binning.record_bytes // 4 * 4
+    has_company = 2 * registers <= REGISTERS and fitting >= LEAST_HELD * room / binning.sides
+    return min(fitting, room) if has_company else room
 
 
 def _bin(binning: Binning, tiles: Arguments, n_levels: int) -> Launch:
     rows_per_thread, registers = _bin_thread(binning)
     threads = binning.tile_rows * divide_up(binning.corners, 4 * binning.sides) // rows_per_thread
-    shared_bytes = binning.tile_bytes + 4 * binning.n_ends + 2 * EXCHANGE_BYTES
+    held = _held_records(binning, threads * registers)
+    shared_bytes = held * binning.record_bytes + binning.counter_bytes
     resident = _resident(binning, threads * registers, shared_bytes)
     config = binning.config(
         {},
         threads=threads,
         rows_per_thread=rows_per_thread,
+        held_records=held,
         # That is half a block's lifetime. Any further, and the records push them out of L2 again.
         tiles_ahead=divide_up(resident * binning.scatter.builder.multiprocessors, 2),
         shared_bytes=shared_bytes,
@@ -271,5 +295,6 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
 
 def _resident(binning: Binning, registers: int, shared_bytes: int) -> int:
     """How many blocks a multiprocessor should hold, which caps their registers."""
-    by_memory = (binning.scatter.builder.limits.shared_bytes + 1024) // (shared_bytes + 1024)
-    return max(min(65536 // registers, by_memory), 1)
+    available = binning.scatter.builder.limits.shared_bytes + RESERVED_BYTES
+    by_memory = available // (shared_bytes + RESERVED_BYTES)
+    return max(min(REGISTERS // registers, by_memory), 1)

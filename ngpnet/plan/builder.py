@@ -16,6 +16,8 @@ ALIGNMENT = 256
 SCRATCH_LIMIT = 992 * 2**20  # a little under the 1 GiB that is promised
 CROWDED_MULTIPROCESSORS = 8  # that one of many fields is planned for
 CROWDED_BLOCKS = 4  # on a multiprocessor, of a kernel whose block would otherwise have it alone
+REGISTERS = 65536  # of a multiprocessor
+RESERVED_BYTES = 1024  # of shared memory, which the driver adds to each block's
 CROWDED_ROWS = 1024  # the fewest that repay such a field's block for copying the weights
 
 Arguments = dict[str, Argument]
@@ -251,7 +253,7 @@ class Builder:
 
         A field with few rows leaves a large block mostly waiting, so several fields share one.
         """
-        fits = CROWDED_BLOCKS * (shared_bytes + 1024) <= self.limits.shared_bytes
+        fits = CROWDED_BLOCKS * (shared_bytes + RESERVED_BYTES) <= self.limits.shared_bytes
         return CROWDED_BLOCKS if self.is_crowded and fits else 1
 
     @property

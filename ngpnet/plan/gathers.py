@@ -24,7 +24,6 @@ MOST_LEVELS_PER_BLOCK = 4
 LANE_FEATURES = 8  # a wider entry is shared out among lanes
 STAGED_THREADS = 1024
 STAGED_ROWS = 8192  # the fewest that repay a block for copying a table
-MOST_STAGED_PIECES = 2  # of an entry's features; each piece works out the same corners
 LEAST_STAGED_LEVELS = 2  # that repay a launch of their own
 BANK_ROW_BYTES = 128
 INLINE_CORNERS = 256  # the most reads per row that are compiled into a segment
@@ -83,6 +82,12 @@ def _staged_bytes(builder: Builder, grid: Grid, level: Level) -> int:
     return level.size * grid.n_features * builder.type_bytes
 
 
+def _count_within(builder: Builder, grid: Grid, room: int) -> int:
+    """How many of the first levels take at most `room` bytes each."""
+    sizes = [_staged_bytes(builder, grid, level) for level in grid.levels]
+    return next((i for i, size in enumerate(sizes) if size > room), len(sizes))
+
+
 def _count_staged(builder: Builder, grid: Grid) -> int:
     """How many of the first levels to read from shared memory.
 
@@ -91,26 +96,27 @@ def _count_staged(builder: Builder, grid: Grid) -> int:
     """
     if builder.is_small or grid.n_features > LANE_FEATURES:  # wide entries would queue for banks
         return 0
-    room = builder.limits.shared_bytes
-    sizes = [_staged_bytes(builder, grid, level) for level in grid.levels]
-    if max(sizes) <= min(grid.n_features, MOST_STAGED_PIECES) * room:
-        return len(sizes)
-    count = next(i for i, size in enumerate(sizes) if size > room)
+    # An entry is halved at most, since each piece works out the same corners.
+    count = _count_within(builder, grid, min(grid.n_features, 2) * builder.limits.shared_bytes)
+    if count == len(grid.levels):
+        return count
     repays = count >= LEAST_STAGED_LEVELS and not builder.is_crowded
     return count if builder.may_share_card and repays else 0
 
 
 def _staged(builder: Builder, grid: Grid, n_levels: int, gathered: Arguments) -> Launch:
-    level_bytes = max(_staged_bytes(builder, grid, level) for level in grid.levels[:n_levels])
-    pieces = divide_up(level_bytes, builder.limits.shared_bytes)
-    shared_bytes, owners = round_up(level_bytes // pieces, BANK_ROW_BYTES), n_levels * pieces
+    n_whole = _count_within(builder, grid, builder.limits.shared_bytes)
+    n_halved, owners = n_levels - n_whole, 2 * n_levels - n_whole
+    sizes = [_staged_bytes(builder, grid, level) for level in grid.levels[:n_levels]]
+    largest = max(sizes[:n_whole] + [size // 2 for size in sizes[n_whole:]])
+    shared_bytes = round_up(largest, BANK_ROW_BYTES)
     resident = builder.side_by_side(shared_bytes)
-    shares = max(builder.multiprocessors // (len(grid.levels) * pieces), 1)
+    shares = max(builder.multiprocessors // (len(grid.levels) + n_halved), 1)
     return _launch(
         builder,
         grid,
         "GatherStaged",
-        {"n_levels": n_levels, "pieces": pieces},
+        {"n_whole": n_whole, "n_halved": n_halved},
         gathered,
         threads=STAGED_THREADS // resident,
         blocks=Blocks(per_group=owners, group_rows=STAGED_ROWS, most=shares * owners),

@@ -6,7 +6,7 @@ from itertools import accumulate, product
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
-from ngpnet.plan.builder import CROWDED_ROWS, Arguments, Builder, constant, prefixed
+from ngpnet.plan.builder import CROWDED_ROWS, REGISTERS, Arguments, Builder, constant, prefixed
 from ngpnet.plan.layers import (
     Endpoints,
     layer_arguments,
@@ -26,7 +26,6 @@ from ngpnet.rounding import divide_up, round_up
 KINKED = ("ReLU", "LeakyReLU")
 EXCHANGE_BYTES = 256
 WIDEST, WIDEST_FORWARD = 256, 320
-REGISTERS = 65536  # of a multiprocessor
 MOST_REGISTERS = 255  # of a thread
 SPILLED_REGISTERS = 8  # a few spills cost less than another segment
 SPARED_REGISTERS = 7  # but loading ahead is not worth any

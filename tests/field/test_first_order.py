@@ -28,6 +28,7 @@ def test_core_cases(subject, size):
     Case("2d_beyond_65535", 2, grid(3, 2, 16, 1024, 16)),
     Case("fills_shared_memory", 3, grid(6, 2, 15, 16, 1.15)),  # 33 to 262 kB a level
     Case("staged_in_halves", 2, grid(3, 4, 14, 48, 3), card="sm_86"),  # 128 KiB a level
+    Case("whole_halved_and_not_staged", 3, grid(3, 2, 19, 20, 2.15), card="sm_90"),
     Case("3_of_5_staged", 3, grid(5, 1, 18, 12, 2), card="sm_90", param_dtype="float16"),
     Case("2_of_3_staged", 3, grid(3, 8, 15, 8, 2), card="sm_90", precision="float32"),
     Case("sums_side_by_side", 3, grid(3, 2, 19, 8, 4), card="sm_90"),

@@ -109,6 +109,7 @@ def on_the_last_face(rng, shape):
 
 @over(
     Case("float16", 3, grid(2, 2, 18, 512, 2), card="sm_90"),
+    Case("more_than_a_block_holds", 3, grid(2, 8, 18, 512, 2), card="sm_75"),
     Case("float32", 3, grid(2, 1, 18, 512, 2), card="sm_75", precision="float32"),
     Case("float32_wide", 3, grid(2, 8, 16, 512, 2), card="sm_90", precision="float32"),
 )

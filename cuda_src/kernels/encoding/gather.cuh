@@ -2,7 +2,7 @@
 // Both kernels fill whole warps of rows, and give zeros for inactive levels.
 #pragma once
 
-#include "kernels/encoding/tables.cuh"
+#include "kernels/encoding/staged_table.cuh"
 
 namespace ngpnet {
 
@@ -71,19 +71,29 @@ template <class Config> struct Gather : GatherArguments<Config> {
   }
 };
 
-// For the first `n_levels`, which fit in shared memory, and values alone. A block copies one level's table there,
-// or if that is too large one half of its features, and takes its share of the rows through it.
+// For the first levels, which fit in shared memory, and values alone. A block copies one level's table there, or after
+// the first `n_whole` one half of its features, and takes its share of the rows through it.
 template <class Config> struct GatherStaged : GatherArguments<Config> {
   using Grid = typename Config::Grid;
   using T = typename Config::Encoding::Type;
   using Level = typename Grid::Level;
   using P = typename Config::Encoding::Param;
-  static constexpr int pieces = Config::pieces, owners = Config::n_levels * pieces, threads = Config::threads;
-  static constexpr int D = Grid::n_inputs, F = Grid::n_features / pieces;
+  static constexpr int D = Grid::n_inputs, threads = Config::threads;
+  static constexpr int n_whole = Config::n_whole, owners = n_whole + 2 * Config::n_halved;
   static constexpr int together = 4;  // rows that a thread has in flight
 
   NGPNET_FN void run() const {
-    const int owner = block_index() % owners, l = owner / pieces, column = Grid::feature_column + owner * F;
+    const int owner = block_index() % owners, half = owner - n_whole;
+    if constexpr (Config::n_halved > 0) {
+      if (half >= 0) return gather<2>(n_whole + half / 2, half % 2);
+    }
+    if constexpr (n_whole > 0) gather<1>(owner, 0);
+  }
+
+ private:
+  template <int Pieces> NGPNET_FN void gather(int l, int piece) const {
+    constexpr int F = Grid::n_features / Pieces;
+    const int column = Grid::feature_column + (l * Pieces + piece) * F;
     const int n = this->batch.size(), end = round_up(n, warp_rows);
     const int first = block_index() / owners * threads + thread_index(), step = block_count() / owners * threads;
     if (l >= this->active_levels) {
@@ -91,8 +101,8 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
       for (int row = first; row < end; row += step) this->gathered.features.store_row(row, column, zeros);
       return;
     }
-    T* table = reinterpret_cast<T*>(shared_memory());
-    stage(table, this->tables.params, Grid::level(l), owner % pieces);
+    using Table = StagedTable<Grid, T, P, Pieces, threads>;
+    Table::stage(this->tables.params, Grid::level(l), piece);
     sync_block();
 
     specialise(Grid::level(l), [&](const Level& level) {
@@ -105,7 +115,7 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
         for (int k = 0; k < together; ++k) {
           const Cell<D, float> cell = locate<Grid>(point[k], level);
           const auto read = [&](int corner, float (&entry)[F]) {
-            load_run<true>(table + swizzled(corner_entry(level, Grid::hash, cell.origin, corner) * F, level), entry);
+            Table::load(corner_entry(level, Grid::hash, cell.origin, corner), level, entry);
           };
           const auto features = interpolate<F, Grid::interpolation == Interpolation::Nearest ? D : 0>(cell, read);
           if (row + k * step < end) this->gathered.features.store_row(row + k * step, column, features.value);
@@ -113,42 +123,6 @@ template <class Config> struct GatherStaged : GatherArguments<Config> {
       }
     });
   }
-
- private:
-  // The table is copied in runs. They hold whole entries, so that a piece takes the same places in each.
-  static constexpr int read = greatest<int>(16 / sizeof(P), Grid::n_features), kept = read / pieces;
-
-  // A dense level's strides can put a whole face of the cube into one bank, so each row of banks is shuffled by runs.
-  static NGPNET_FN u32 swizzled(u32 i, const Level& level) {
-    constexpr u32 row = 128 / sizeof(T), run = greatest<u32>(kept, 16 / sizeof(T));
-    return D < 3 || level.hashed ? i : i ^ (i / (row / run) & (row - run));
-  }
-
-  static NGPNET_FN void stage(T* to, const P* params, const Level& level, int piece) {
-    const P* const from = params + level.offset;
-    const int count = level.size * F;
-    static_assert(threads * kept * sizeof(T) % (8 * 128) == 0);  // so a thread's runs are shuffled alike
-    using Run = Vector<Pair<P>, read / 2>;
-    constexpr int together = 128 / sizeof(Run);
-    const int in_runs = is_aligned_for<Run>(from) ? count / kept * kept : 0;
-    for (int first = thread_index() * kept; first < in_runs; first += together * threads * kept) {
-      Run runs[together];
-      NGPNET_UNROLL
-      for (int k = 0; k < together; ++k)
-        runs[k] = *reinterpret_cast<const Run*>(from + pieces * least(first + k * threads * kept, in_runs - kept));
-      NGPNET_UNROLL
-      for (int k = 0; k < together; ++k) {
-        float run[read], own[kept];
-        for (int i = 0; i < read; ++i) run[i] = from_pair<P>(runs[k][i / 2])[i % 2];
-        for (int i = 0; i < kept; ++i) own[i] = piece == 0 ? run[source(i, 0)] : run[source(i, pieces - 1)];
-        if (first + k * threads * kept < in_runs) store_run(to + swizzled(first, level) + k * threads * kept, own);
-      }
-    }
-    for (int i = in_runs + thread_index(); i < count; i += threads)
-      to[swizzled(i, level)] = narrow<T>(widen(from[source(i, piece)]));
-  }
-
-  static NGPNET_FN constexpr int source(int i, int piece) { return (i / F * pieces + piece) * F + i % F; }
 };
 
 }  // namespace ngpnet

@@ -20,10 +20,12 @@ template <class Config> struct Bin : Scatter<Config> {
   static constexpr int R = Config::rows_per_thread, per_row = Tiles::room / threads / R;
   static constexpr int pairs = per_row / sides, row_threads = Config::tile_rows / R;
 
+  static constexpr u32 held = Config::held_records;  // in shared memory; a tile's later ones go straight out
+
   Tiles out;
 
   struct Shared {
-    alignas(16) Item sorted[Tiles::room];
+    alignas(16) Item sorted[held];
     alignas(16) u32 counts[Tiles::n_bands * Tiles::band];  // and then each slice's next place, and at last its end
     BlockReduction<threads, Largest> largest;
     u32 exchange[32];
@@ -126,13 +128,14 @@ template <class Config> struct Bin : Scatter<Config> {
     }
     shared.largest.offer(largest);
     sync_block();
-    const int n_records = counts_to_places(shared, slices.count());
+    const u32 n_records = counts_to_places(shared, slices.count());
     const float bound = float_from_bits(shared.largest.get());
     const int exponent = greatest(exponent_above(bound) - Item::value_bits, Item::least_exponent);
     if (thread_index() == 0) out.exponents[tile] = is_finite(bound) ? exponent + 127 : Tiles::not_finite;
     sync_block();
     if (n_records == 0) return;
 
+    Item* const records = out.records + tile * Tiles::room;
     NGPNET_UNROLL
     for (int i = 0; i < R; ++i) {
       if (magnitudes[i] == 0) continue;
@@ -142,7 +145,9 @@ template <class Config> struct Bin : Scatter<Config> {
       S scaled[F];
       for (int f = 0; f < F; ++f) scaled[f] = gradients[f][i] * scale.factor;
       const auto put = [&](u32 place, int k, u32 entry, u32 flipped) {
-        shared.sorted[place] = {slices.slot_of(entry), flipped, scale.is_faint, corners, k, scaled};
+        const Item item(slices.slot_of(entry), flipped, scale.is_faint, corners, k, scaled);
+        if (held == Tiles::room || place < held) shared.sorted[place] = item;
+        else item.store(records, place);
       };
       u32 places[pairs];
       NGPNET_UNROLL
@@ -151,8 +156,7 @@ template <class Config> struct Bin : Scatter<Config> {
       for (int p = 0; p < pairs; ++p) put(places[p], sides * p, row.entries[p], row.is_paired(p) ? row.flips[p] : 0);
       row.for_each_unpaired([&](int k, u32 entry) { put(count(entry), k, entry, 0); });
     }
-    copy_out_of_shared<threads>(out.records + tile * Tiles::room, shared.sorted,
-                                round_up<u32>(n_records * sizeof(Item), 16));
+    copy_out_of_shared<threads>(records, shared.sorted, round_up<u32>(least(n_records, held) * sizeof(Item), 16));
   }
 
   // Replaces each count by the sum of those before it. Returns the sum of all.
