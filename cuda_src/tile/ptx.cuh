@@ -133,8 +133,8 @@ template <class T> NGPNET_FN void store_streaming(T* address, T value) {
 
 NGPNET_FN u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// By the whole block, which must not write its shared memory afterwards. It begins with a barrier. The size and both
-// addresses are multiples of 16.
+// By the whole block. It begins with a barrier, and another must come before `from` is written again. The size and
+// both addresses are multiples of 16.
 template <int Threads> NGPNET_FN void copy_out_of_shared(void* to, const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -127,23 +127,6 @@ template <class Config> struct Record {
     }
   }
 
-  // Where each lane has a place of its own, every store is a request to L2. So an odd number of words goes in pairs
-  // too.
-  NGPNET_FN void store(Record* records, u32 place) const {
-    if constexpr (n_words % 2 == 0) {
-      records[place] = *this;
-    } else {
-      u32* const to = records[place].words.at;
-      const bool is_odd = place % 2;
-      to[is_odd ? 0 : n_words - 1] = is_odd ? words[0] : words[n_words - 1];
-      NGPNET_UNROLL
-      for (int i = 0; i + 1 < n_words; i += 2) {
-        *reinterpret_cast<Vector<u32, 2>*>(to + is_odd + i) = {is_odd ? words[i + 1] : words[i],
-                                                               is_odd ? words[i + 2] : words[i + 1]};
-      }
-    }
-  }
-
   static NGPNET_FN u32 lane_features() { return u32(lane_index()) / 2 % F; }
 
  private:

@@ -89,9 +89,10 @@ template <class Config> struct Scatter {
       run[r] = make_scalar<parts>([&](int part) { return part == 0 ? values[r] : tangents[part - 1][r]; });
   }
 
-  // Threads call this for consecutive runs of R rows.
-  template <int R> NGPNET_FN void prefetch_gradients(int first, int l, int feature) const {
-    if (thread_index() * R % 16 == 0) prefetch_to_l2(gradients.values.word(first, Grid::column + l * F + feature));
+  static constexpr int prefetched_rows = 16;
+
+  NGPNET_FN void prefetch_gradients(int first, int l, int feature) const {
+    prefetch_to_l2(gradients.values.word(first, Grid::column + l * F + feature));
   }
 
   NGPNET_FN Cell<D, S> cell(int row, const S (&point)[D], const Level& level) const {

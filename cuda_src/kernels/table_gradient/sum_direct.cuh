@@ -186,7 +186,8 @@ template <class Config> struct SumDirect : Scatter<Config> {
         NGPNET_ROLLED
         for (int first = begin + place; first < end; first += step, place += stripe) {
           const Rows<R> rows = load<R>(first);
-          if (first + step < end) kernel.template prefetch_gradients<R>(first + step, piece.level, feature);
+          if (R * thread_index() % Base::prefetched_rows == 0 && first + step < end)
+            kernel.prefetch_gradients(first + step, piece.level, feature);
           NGPNET_UNROLL
           for (int r = 0; r < R; ++r) visit(first + r, place + r, rows.points[r], rows.gradients[r], level);
         }
