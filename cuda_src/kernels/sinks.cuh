@@ -33,8 +33,10 @@ struct GradientSink {
     const bool adds = reads(), is_whole = count >= 4 && is_aligned_for<Quad>(to);
     if (is_whole && !adds) {
       *reinterpret_cast<Quad*>(to) = gradient;
-    } else if (adds && is_zero(gradient)) {
-    } else if (is_whole) {
+      return;
+    }
+    if (adds && is_zero(gradient)) return;
+    if (is_whole) {
       const Quad old = *reinterpret_cast<const Quad*>(to);
       for (int i = 0; i < 4; ++i) gradient[i] += old[i];
       *reinterpret_cast<Quad*>(to) = gradient;

@@ -18,11 +18,14 @@ NGPNET_FN int block_index() { return blockIdx.x; }
 NGPNET_FN int block_count() { return gridDim.x; }
 NGPNET_FN u32 field_index() { return blockIdx.y; }
 
-// Without these ranges, the compiler allows for a sign in each division of an index.
+// Without these ranges, the compiler allows for a sign in each division of an index. With them, some kernels for older
+// cards spill.
 NGPNET_FN void assume_launch(u32 threads) {
+#if __CUDA_ARCH__ >= 900
   __builtin_assume(threadIdx.x < threads);
   __builtin_assume(int(blockIdx.x) >= 0);
   __builtin_assume(int(gridDim.x) > 0);
+#endif
 }
 
 NGPNET_FN char* shared_memory() {

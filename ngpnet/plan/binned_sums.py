@@ -16,7 +16,7 @@ MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 BAND = 16  # slices whose ends lie together
 MOST_TILES = 1024  # in a chunk
 ROUND_BYTES_PER_ROW = 1536  # of room for records, between one bin kernel and its sum
-TILE_RECORDS, FEW_TILE_RECORDS = 4096, 2048
+TILE_RECORDS, FEW_TILE_RECORDS = 4096, 2048  # where all corners are paired
 LEAST_HELD = 9 / 8  # of a tile's usual records, in shared memory
 MOST_PAIRED_FLOATS = 16
 MOST_SHORT_RECORD_BYTES = 20  # a thread has the registers for several rows of these
@@ -176,6 +176,7 @@ class Binning:
             splits=self.splits,
             tile_rows=self.tile_rows,
             run_bits=self.run_bits,
+            band=BAND,
             rows_per_slice=self.rows_per_slice,
             least_slice_bits=self.least_slice_bits,
             most_slice_bits=self.most_slice_bits,

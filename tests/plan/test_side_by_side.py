@@ -7,14 +7,20 @@ import pytest
 from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_pass
+from ngpnet.plan.builder import constant
 from ngpnet.plan.request import FieldSpec, Pass
 from tests.field.cases import Case, grid, mlp
 from tests.plan.test_compiles import CARDS, VOLUME, WIDE
 
 
-def backward_plan(case, architecture, dx=True):
+def backward_plan(case, architecture, dx=True, saved=False):
     spec = FieldSpec(build_layout(parse_field(*case.config)), "float16", "float32", "float32")
-    return plan_pass(spec, CARDS[architecture], Pass("backward", dx=dx, dparams=True))
+    return plan_pass(spec, CARDS[architecture], Pass("backward", saved, dx=dx, dparams=True))
+
+
+def argument(launch, member):
+    word = launch.kernel.source.split(f"bind(kernel.{member}, words.at[")[1].split("]")[0]
+    return launch.arguments[int(word)]
 
 
 def neighbours(schedule):
@@ -40,12 +46,7 @@ def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order(case):
     assert (weights.kernel.name, inputs.kernel.name) == ("ngpnet_gemm_weights", "ngpnet_gemm")
     assert weights.blocks.most + inputs.blocks.most == CARDS[90].multiprocessors
     assert inputs.starts_early
-
-    def direction(launch):
-        word = launch.kernel.source.split("bind(kernel.backwards, words.at[")[1].split("]")[0]
-        return launch.arguments[int(word)]
-
-    assert direction(weights) == direction(inputs)
+    assert argument(weights, "backwards") == argument(inputs, "backwards")
 
 
 @pytest.mark.parametrize("architecture", [86, 90])
@@ -78,6 +79,15 @@ def test_small_levels_are_staged_beside_the_gather_of_the_others():
     assert (staged.kernel.name, cached.kernel.name) == ("ngpnet_gather_staged", "ngpnet_gather")
     assert staged.blocks.most < CARDS[90].multiprocessors / 2
     assert cached.starts_early
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_segment_reads_its_weights_early_only_behind_a_kernel_of_its_own_pass(saved):
+    """The caller's kernel before a pass may still be writing them."""
+    launches = backward_plan(VOLUME, 90, dx=False, saved=saved).large.launches
+    (segment,) = (each for each in launches if "kernel.prepare()" in each.kernel.source)
+    assert (segment is launches[0]) == saved
+    assert argument(segment, "begins_pass") == constant(saved)
 
 
 def test_the_join_runs_beside_the_binned_sums():

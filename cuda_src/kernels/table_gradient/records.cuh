@@ -158,7 +158,7 @@ template <class Config> struct Record {
 template <class Config> struct BinnedTiles {
   static constexpr int room = Config::tile_rows * Scatter<Config>::corners;
   // A tile writes the ends of a *band* of slices as one sector, and a slice reads those of four tiles in one line.
-  static constexpr int band = 16, n_bands = divide_up(1 << Config::most_slice_bits, band);
+  static constexpr int band = Config::band, n_bands = divide_up(1 << Config::most_slice_bits, band);
   static constexpr u8 not_finite = 255;
 
   Record<Config>* records;  // [tile][room], sorted by slice

@@ -61,7 +61,7 @@ template <class Config> struct SumBinned {
   struct Delivery {
     u32 group;
     Quad gradient;
-    bool comes_later;
+    bool comes_later;  // since the block does not hold its sums yet
   };
 
   struct Worker {
@@ -172,6 +172,8 @@ template <class Config> struct SumBinned {
       const auto writer = kernel.sink.open();
       const u32 offset = level.offset, n_params = level.size * F;
       const u32 own = thread_index() / quads, quad = thread_index() % quads;
+      // An `or` shows the compiler that a thread's groups all have the same low bits.
+      static_assert(threads % quads == 0 && (threads & (threads - 1)) == 0);
       NGPNET_ROLLED
       for (u32 first = 0; (first | own) < count; first += threads / quads) {
         const Delivery taken = take(first | own, quad);
