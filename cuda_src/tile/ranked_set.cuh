@@ -25,7 +25,8 @@ template <int Threads, int Range> struct RankedSet {
     NGPNET_ROLLED
     for (u32 first = 0; 32 * first < range; first += Threads) {
       const u32 i = first + thread_index();
-      const Prefix prefix = block_prefix<Threads>(32 * i < range ? count_ones(words[i].members) : 0, exchange);
+      const u32 own = 32 * i < range ? count_ones(words[i].members) : 0;
+      const Prefix prefix = block_prefix<Threads>(own, exchange, 32 * (first + Threads) < range);
       if (32 * i < range) words[i].before = count + prefix.before;
       count += prefix.total;
     }

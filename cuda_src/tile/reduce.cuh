@@ -68,13 +68,14 @@ struct Prefix {
   u32 before, total;  // over the lower threads, and over all
 };
 
-template <int Threads> NGPNET_FN Prefix block_prefix(u32 x, void* exchange) {
+// Unless it `frees` the exchange, a barrier must come before that is written again.
+template <int Threads> NGPNET_FN Prefix block_prefix(u32 x, void* exchange, bool frees = true) {
   u32* const by_warp = static_cast<u32*>(exchange);
-  const u32 in_warp = sum_of_lower_lanes(x);
+  const u32 in_warp = ballot(x != 0) ? sum_of_lower_lanes(x) : 0;  // often only the first warps have terms
   if (lane_index() == 31) by_warp[thread_index() / 32] = in_warp + x;
   sync_block();
   const u32 own = lane_index() < Threads / 32 ? by_warp[lane_index()] : 0;
-  sync_block();
+  if (frees) sync_block();
   return {warp_sum(lane_index() < thread_index() / 32 ? own : 0) + in_warp, warp_sum(own)};
 }
 

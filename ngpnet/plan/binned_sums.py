@@ -5,12 +5,12 @@ from functools import cached_property
 
 from ngpnet.plan.builder import BATCH, REGISTERS, RESERVED_BYTES, Arguments, constant, prefixed
 from ngpnet.plan.program import Argument, Binding, Blocks, Launch
-from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
+from ngpnet.plan.scatter_source import EXCHANGE_BYTES, VAST_ENTRIES, Scatter
 from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
-LONG_RUN_BITS, SHORT_RUN_BITS = 9, 7  # a run of entries stays together in a slice
-VAST_ENTRIES = 2**22
+# A run of entries stays together in a slice. A block should have sums for a whole one.
+RUN_BITS, WIDE_RUN_BITS, VAST_RUN_BITS = 9, 8, 7
 SPLIT_SLOT_BITS = 15  # of a record that splits float16 values
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 BAND = 16  # slices whose ends lie together
@@ -101,7 +101,9 @@ class Binning:
     @property
     def run_bits(self) -> int:
         """Long runs suit memory. Short ones deal the points along a line out to more blocks."""
-        return LONG_RUN_BITS if self.entries < VAST_ENTRIES else SHORT_RUN_BITS
+        if self.entries >= VAST_ENTRIES:
+            return VAST_RUN_BITS
+        return RUN_BITS if self.scatter.grid.n_features <= 4 else WIDE_RUN_BITS
 
     @property
     def most_sums(self) -> int:

@@ -4,7 +4,7 @@ import math
 
 from ngpnet.plan.builder import Partials
 from ngpnet.plan.program import Blocks, Launch
-from ngpnet.plan.scatter_source import EXCHANGE_BYTES, Scatter
+from ngpnet.plan.scatter_source import EXCHANGE_BYTES, VAST_ENTRIES, Scatter
 from ngpnet.plan.source import braced, make_launch, table
 from ngpnet.rounding import divide_up, round_up
 
@@ -16,8 +16,8 @@ MEASURED_STRIPES = (8, 2)  # in flight while a block measures its rows: values, 
 SPARE_SLOTS = 32
 MOST_LISTED = 4096  # faint rows
 OTHER_BYTES = EXCHANGE_BYTES + 16 + 2 * MOST_LISTED  # of shared memory, beside the sums
-# Of summing one feature of a binned level, against one of a piece; and with a trainer's update.
-BINNED_COST, BINNED_UPDATE_COST = 0.6, 1.5
+# Of summing one feature of a binned level, against one of a piece; and of a vast or updated level.
+BINNED_COST, HEAVY_BINNED_COST = 0.6, 1.5
 MOST_PARAMS = 2**24  # that all of a field's grids sum directly, since each needs partial sums
 
 
@@ -59,7 +59,9 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
     most_shares = _shares(owners, builder.multiprocessors)
     if levels_beside:
         # Not by the sink: shares set the rounding, and a step's halves must have its bits.
-        cost = BINNED_COST if builder.job.upstream == "Given" else BINNED_UPDATE_COST
+        is_updated = builder.job.upstream != "Given"
+        is_vast = max(level.size for level in grid.levels) >= VAST_ENTRIES
+        cost = HEAVY_BINNED_COST if is_updated or is_vast else BINNED_COST
         work = owners + cost * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
     share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS

@@ -9,6 +9,7 @@ from ngpnet.plan.program import Argument, Binding
 from ngpnet.plan.source import Constant, struct
 
 EXCHANGE_BYTES = 128  # of shared memory, ahead of the sums, for the block's reductions
+VAST_ENTRIES = 2**22  # of a level, far more than a batch touches
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ template <class Config> struct Bin : Scatter<Config> {
     }
   }
 
-  // Replaces each count by the sum of those before it. Returns the sum of all.
+  // Replaces each count by the sum of those before it. Returns the sum of all. A barrier must follow.
   static NGPNET_FN u32 counts_to_places(int n_counts) {
     constexpr int per_thread = round_up(divide_up(1 << Config::most_slice_bits, threads), 4);
     using Four = Vector<u32, 4>;
@@ -118,7 +118,7 @@ template <class Config> struct Bin : Scatter<Config> {
       counts[i / 4] = first + i < n_counts ? *reinterpret_cast<const Four*>(shared().counts + first + i) : Four{};
       for (int k = 0; k < 4; ++k) own += counts[i / 4][k];
     }
-    Prefix prefix = block_prefix<threads>(own, shared().exchange);
+    Prefix prefix = block_prefix<threads>(own, shared().exchange, false);
     NGPNET_UNROLL
     for (int i = 0; i < per_thread; i += 4) {
       if (first + i >= n_counts) break;

@@ -43,7 +43,8 @@ template <class Config> struct SliceRecords {
         if (i < length) prefetch_to_l2(records + start + i);
       }
       // One sum counts both the records and the spans.
-      const Prefix prefix = block_prefix<threads>(length | u32(length > 0) << length_bits, exchange);
+      const Prefix prefix =
+          block_prefix<threads>(length | u32(length > 0) << length_bits, exchange, first + threads < n_tiles);
       const u32 before = count + prefix.before % (1u << length_bits);
       if (length > 0) spans[n_spans + (prefix.before >> length_bits)] = {before + length, exponent, start - before};
       greatest_exponent = greatest(greatest_exponent, length > 0 ? exponent : 0);
