@@ -1,5 +1,7 @@
 """Plans stay within a card's limits and within the promised scratch, whatever the field."""
 
+import re
+
 import pytest
 
 from ngpnet._runtime.program import GpuProgram
@@ -71,3 +73,16 @@ def test_a_gather_reads_no_more_levels_at_once_than_l2_holds(card, features, log
     launches = plan_pass(spec, CARDS[card], Pass("forward")).large.launches
     (gather,) = (launch for launch in launches if launch.kernel.name == "ngpnet_gather")
     assert f"levels_per_block = {levels};" in gather.kernel.source
+
+
+@pytest.mark.parametrize("features", [1, 2, 4, 8, 16, 32])
+def test_a_block_has_sums_for_a_whole_run_of_entries(features):
+    """Or even the smallest slice of a plane is ranked, and its records are read several times."""
+    config = parse_field(2, None, grid(1, features, 19, 512), None)
+    spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
+    launches = plan_pass(spec, CARDS["sm_90"], Pass("backward", dparams=True)).large.launches
+    (source,) = (each.kernel.source for each in launches if "sum_binned" in each.kernel.name)
+    run_bits, groups = (
+        int(re.search(rf"{x} = (\d+);", source)[1]) for x in ("run_bits", "capacity")
+    )
+    assert features << run_bits <= groups * max(features, 4)
