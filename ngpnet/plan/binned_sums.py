@@ -86,8 +86,13 @@ class Binning:
         return min(usual * self.sides // self.corners, fitting, 1024)
 
     @property
+    def tile_room(self) -> int:
+        """The records of a tile in which no corners are paired."""
+        return self.tile_rows * self.corners
+
+    @property
     def tile_bytes(self) -> int:
-        return self.tile_rows * self.corners * self.record_bytes
+        return self.tile_room * self.record_bytes
 
     @property
     def group_size(self) -> int:
@@ -211,9 +216,10 @@ def binned_sums(scatter: Scatter, levels: list[int], *, shares_card: bool = Fals
 def _bin_thread(binning: Binning) -> tuple[int, int]:
     """How many rows a thread of `bin` takes, and its registers."""
     builder = binning.scatter.builder
-    is_long = binning.record_bytes > MOST_SHORT_RECORD_BYTES
-    if is_long or binning.corners > 4 * binning.sides or builder.job.is_curved:
+    has_long_records = binning.record_bytes > MOST_SHORT_RECORD_BYTES
+    if has_long_records or binning.corners > 4 * binning.sides or builder.job.is_curved:
         return 1, BIN_REGISTERS
+    # A long tile of larger records needs more warps, and so do a small batch's few tiles.
     if binning.is_light and (binning.record_bytes > 8 or builder.is_small):
         return 2, LIGHT_BIN_REGISTERS
     if binning.record_bytes > 8:
@@ -223,7 +229,7 @@ def _bin_thread(binning: Binning) -> tuple[int, int]:
 
 def _held_records(binning: Binning, registers: int) -> int:
     """All that a tile has room for, unless fewer let a second block hide this one's loads."""
-    room = binning.tile_rows * binning.corners
+    room = binning.tile_room
     half = (binning.scatter.builder.limits.shared_bytes - RESERVED_BYTES) // 2
     fitting = (half - binning.counter_bytes) // binning.record_bytes // 4 * 4
     has_company = 2 * registers <= REGISTERS and fitting >= LEAST_HELD * room / binning.sides
