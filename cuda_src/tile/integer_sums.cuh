@@ -34,9 +34,10 @@ template <class ToTerm, class Carry> NGPNET_FN auto with_carries(u32* low, ToTer
       decltype(to_term(slot, 0.f)) terms[together];
       u32 olds[together];
       NGPNET_UNROLL
-      for (u32 k = 0; k < together; ++k) terms[k] = to_term(slot ^ (first + k), values[first + k]);
-      NGPNET_UNROLL
-      for (u32 k = 0; k < together; ++k) olds[k] = atomic_add(low + (slot ^ (first + k)), u32(terms[k]));
+      for (u32 k = 0; k < together; ++k) {
+        terms[k] = to_term(slot ^ (first + k), values[first + k]);
+        olds[k] = atomic_add(low + (slot ^ (first + k)), u32(terms[k]));
+      }
       NGPNET_UNROLL
       for (u32 k = 0; k < together; ++k) carry(low + (slot ^ (first + k)), terms[k], olds[k]);
     }

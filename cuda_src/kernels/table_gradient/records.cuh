@@ -105,50 +105,53 @@ template <class Config> struct Record {
     }
   }
 
-  // Calls visit(slot, values) for each corner, where values[f] is feature f ^ lane_features() times `factor`.
+  // The corners' slots are `slot()` and `slot() ^ flipped()`.
+  NGPNET_FN u32 slot() const { return words[0] & ((1u << slot_bits) - 1); }
+  NGPNET_FN u32 flipped() const { return (1u << (words[0] >> slot_bits & 15)) - 1; }
+
+  // Calls visit(slot, order, values) for each corner, where values[f] is feature f ^ order times `factor`.
   // Lanes differ in their order of corners and features, or rows in one cell would queue for one word of shared memory.
   template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
-    const u32 flipped = (1u << (words[0] >> slot_bits & 15)) - 1, slot = words[0] & ((1u << slot_bits) - 1);
+    const u32 first = slot(), other = first ^ flipped(), lane = lane_index(), order = lane / 2 % F;
     if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);
     const float lesser = factor * (packs_weight ? float_from_bits(words[0] >> 20 << 14) * weight_unit
                                                 : float_from_bits(words[n_words - 1]));
-    const Vector<float, n_values> all = values_in_lane_order();
+    const Vector<float, n_values> all = values_in(order);
     NGPNET_UNROLL
     for (int k = 0; k < sides; ++k) {
-      if (k == 1 && flipped == 0) break;
-      const bool second = sides == 2 && flipped != 0 && lane_index() % 2 != k;
+      if (k == 1 && other == first) break;
+      const bool second = sides == 2 && other != first && lane % 2 != k;
+      const float weight = !splits ? factor : second ? lesser : factor - lesser;
       Vector<float, F> values;
       NGPNET_UNROLL
-      for (int f = 0; f < F; ++f) {
-        if constexpr (splits) values[f] = (second ? lesser : factor - lesser) * all[f];
-        else values[f] = factor * (second ? all[(sides - 1) * F + f] : all[f]);
-      }
-      visit(second ? slot ^ flipped : slot, values);
+      for (int f = 0; f < F; ++f) values[f] = weight * (!splits && second ? all[(sides - 1) * F + f] : all[f]);
+      visit(second ? other : first, order, values);
     }
   }
 
-  static NGPNET_FN u32 lane_features() { return u32(lane_index()) / 2 % F; }
-
  private:
-  NGPNET_FN Vector<float, n_values> values_in_lane_order() const {
-    constexpr int per_word = 4 / sizeof(Value), count = value_words;
-    u32 own[count];
-    for (int i = 0; i < count; ++i) own[i] = words[1 + i];
+  NGPNET_FN Vector<float, n_values> values_in(u32 order) const {
+    constexpr int per_word = 4 / sizeof(Value);
+    u32 own[value_words];
+    for (int i = 0; i < value_words; ++i) own[i] = words[1 + i];
     NGPNET_UNROLL
     for (int distance = 1; distance * per_word < F; distance *= 2) {
-      const bool swaps = lane_features() & distance * per_word;
+      if (!(order & distance * per_word)) continue;
       NGPNET_UNROLL
-      for (int i = 0; i < count; ++i) {
-        const u32 lower = own[i], upper = own[i | distance];
-        own[i] = swaps ? upper : lower, own[i | distance] = swaps ? lower : upper;
+      for (int i = 0; i < value_words; ++i) {
+        const u32 lower = own[i];
+        own[i] = own[i | distance], own[i | distance] = lower;
       }
     }
     Vector<float, n_values> values;
     NGPNET_UNROLL
-    for (int i = 0; i < n_values; ++i) {
-      const u32 word = own[i / per_word];
-      if constexpr (is_float<Value>) values[i] = float_from_bits(word);
-      else values[i] = unpack_pair<Half>(lane_features() % 2 ? word << 16 | word >> 16 : word)[i % 2];
+    for (int i = 0; i < value_words; ++i) {
+      if constexpr (is_float<Value>) {
+        values[i] = float_from_bits(own[i]);
+      } else {
+        const Pair<float> pair = unpack_pair<Half>(order % 2 ? own[i] << 16 | own[i] >> 16 : own[i]);
+        values[2 * i] = pair[0], values[2 * i + 1] = pair[1];
+      }
     }
     return values;
   }

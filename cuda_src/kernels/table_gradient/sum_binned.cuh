@@ -129,7 +129,9 @@ template <class Config> struct SumBinned {
 
     NGPNET_FN u32 rank_touched_groups(const Reader& reader) const {
       reader.for_each([&](const Item& item, u32) {
-        item.for_each_corner(0.f, [&](u32 slot, const auto&) { shared().touched.insert(slot / group_slots); });
+        const u32 first = item.slot() / group_slots, other = (item.slot() ^ item.flipped()) / group_slots;
+        shared().touched.insert(first);
+        if (other != first) shared().touched.insert(other);
       });
       sync_block();
       return shared().touched.count_members(n_groups, shared().exchange);
@@ -150,9 +152,9 @@ template <class Config> struct SumBinned {
       shared().sums.accumulate([&](const auto& add) {
         reader.for_each([&](const Item& item, u32 exponent) {
           const float factor = Config::floating ? 1.f : power_of_two(offset + exponent);
-          item.for_each_corner(factor, [&](u32 slot, const Vector<float, F>& values) {
+          item.for_each_corner(factor, [&](u32 slot, u32 order, const Vector<float, F>& values) {
             const u32 place = place_of(slot);
-            if (is_held(place)) add(place * F + Item::lane_features(), values);
+            if (is_held(place)) add(place * F + order, values);
           });
         });
         if (++sweep == Sums::sweeps && n_groups <= capacity && records.count >= n_groups) prefetch_slice();
