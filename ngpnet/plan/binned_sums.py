@@ -111,6 +111,15 @@ class Binning:
         return RUN_BITS if self.scatter.grid.n_features <= 4 else WIDE_RUN_BITS
 
     @property
+    def mixes_levels(self) -> bool:
+        """Writing a vast level of wide entries binds memory, which a small level leaves idle.
+
+        Elsewhere it pays more to start with the coarse levels, whose slices may be crowded.
+        """
+        is_written = not self.scatter.builder.job.sink.is_optimizer
+        return is_written and self.entries >= VAST_ENTRIES and self.scatter.grid.n_features > 4
+
+    @property
     def most_sums(self) -> int:
         if self.scatter.grid.n_features > 2:
             return WIDE_ENTRY_SUMS
@@ -275,6 +284,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         capacity=capacity,
         most_groups=most_groups,
         most_tiles=MOST_TILES,
+        mixes_levels=binning.mixes_levels,
         records_in_flight=2 if binning.record_bytes <= 16 else 1,
         shared_bytes=shared_bytes,
     )

@@ -33,6 +33,7 @@ def test_core_cases(subject, size):
     Case("2_of_3_staged", 3, grid(3, 8, 15, 8, 2), card="sm_90", precision="float32"),
     Case("sums_side_by_side", 3, grid(3, 2, 19, 8, 4), card="sm_90"),
     Case("2_to_the_22", 3, grid(2, 1, 22, 150, 8)),
+    Case("levels_mixed", 3, grid(2, 8, 22, 64, 4), card="sm_90"),
 )
 def test_grids(subject, size):
     subject.check_first_order(size)

@@ -38,9 +38,12 @@ template <class Config> struct SumBinned {
 
   NGPNET_FN void run() const {
     const Slicing<Config> slices(batch.rows);
-    const int index = block_index() >> slices.bits, l = Config::level(in.first_level + index);
+    // Neighbouring blocks take one level's slices, or where the config `mixes_levels`, one slice of each level.
+    const u32 n_levels = block_count() >> slices.bits;
+    const int index = Config::mixes_levels ? block_index() % n_levels : block_index() >> slices.bits;
+    const u32 slice = Config::mixes_levels ? block_index() / n_levels : block_index() & (slices.count() - 1);
+    const int l = Config::level(in.first_level + index);
     const int n_tiles = divide_up<u32>(batch.rows, Config::tile_rows);
-    const u32 slice = block_index() & (slices.count() - 1);
     const Records records(in, index, l < active_levels ? n_tiles : 0, slice, shared().records, shared().exchange);
     if (records.count == 0 && !sink.open().wants_zeros()) return;
     const auto& level = Grid::level(l);
