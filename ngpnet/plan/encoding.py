@@ -28,7 +28,7 @@ from ngpnet.plan.source import TYPE_NAMES, Constant, braced, make_launch, struct
 from ngpnet.plan.wiring import is_bare, padded_width
 
 ROW_THREADS = 128
-MOST_RESIDENT = 12
+MOST_RESIDENT, MOST_MOVING_BLOCKS = 12, 32  # for each multiprocessor
 ROWS_PER_BLOCK = ROW_THREADS // 2
 MOST_TRANSPOSED = 128  # features through shared memory; more would leave too few warps resident
 MOST_INPUTS_IN_REGISTERS = 16
@@ -168,7 +168,11 @@ def plan_assemble(builder: Builder, gathered: Arguments, end: Endpoint, evaluate
         "copies_inputs": may_copy and is_bare(builder.layout) and not is_curved,
     }
     evaluates &= not any(copies.values())
-    _run_steps(builder, "Assemble", gathered, evaluates, {}, end, width=width, **copies)
+    # The caller's wide rows arrive faster in long pieces, and many short blocks end together.
+    only_moves_rows = not (evaluates or copies["copies_features"] or is_curved)
+    sizes = {"width": width, "most_columns": 128 if only_moves_rows else 64}
+    most = MOST_MOVING_BLOCKS if only_moves_rows else MOST_RESIDENT
+    _run_steps(builder, "Assemble", gathered, evaluates, {}, end, most, **sizes, **copies)
 
 
 def plan_pullback(
@@ -194,7 +198,9 @@ def plan_pullback(
         "inputs_are_partitioned": is_partitioned,
     }
     evaluates = layout.encoding.has_products and not reduces_in_place(layout.encoding)
-    _run_steps(builder, "Pullback", gathered, evaluates, arguments, None, **constants)
+    _run_steps(
+        builder, "Pullback", gathered, evaluates, arguments, None, MOST_RESIDENT, **constants
+    )
 
 
 def plan_by_row(
@@ -232,14 +238,15 @@ def _run_steps(
     gathered: Arguments,
     evaluates: bool,
     arguments: Arguments,
-    end: Endpoint | None = None,
+    end: Endpoint | None,
+    most_blocks: int,
     **constants: Constant,
 ) -> None:
     encoding, limits = builder.layout.encoding, builder.limits
     block_floats = ROW_THREADS // 32 * builder.job.parts * held_columns(encoding) * 17 * evaluates
     spills = 4 * block_floats > limits.shared_bytes
     shared_bytes = max(128, 0 if spills else 4 * block_floats)
-    resident = 1 if spills else min(MOST_RESIDENT, limits.shared_bytes // shared_bytes)
+    resident = 1 if spills else min(most_blocks, limits.shared_bytes // shared_bytes)
     blocks = Blocks(per_group=1, group_rows=ROWS_PER_BLOCK, most=resident * builder.multiprocessors)
 
     arguments = BATCH | prefixed("encoder", input_arguments(builder) | gathered) | arguments

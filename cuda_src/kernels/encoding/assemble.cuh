@@ -54,7 +54,7 @@ template <class Config> struct RowwiseKernel {
 // With `copies_features`, the gathered features are the encoding already, and with `copies_inputs` the inputs are.
 template <class Config> struct Assemble : RowwiseKernel<Config> {
   using Encoding = typename Config::Encoding;
-  static constexpr int width = Config::width, piece = least(round_up(width, 16), 64);
+  static constexpr int width = Config::width, piece = least<int>(round_up(width, 16), Config::most_columns);
   typename Config::Exit exit;
 
   NGPNET_FN void run() {
