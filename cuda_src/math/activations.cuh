@@ -83,9 +83,12 @@ template <Activation A, int K> NGPNET_FN Curved<K> activation_slope(Curved<K> z,
 // Whether the slope follows from the output `a` without a loss of digits, so that the input need not be kept.
 NGPNET_CONSTEXPR bool output_tells_slope(Activation a) { return a == Activation::Softplus; }
 
-template <Activation A, class S> NGPNET_FN S slope_from_output(S a, float k) {
+// Where `a` has only 16 bits, a `Rough` slope and its first derivative will do: they are right to 5e-5.
+template <Activation A, bool Rough, class S> NGPNET_FN S slope_from_output(S a, float k) {
   static_assert(A == Activation::Softplus);
-  return one_minus_decay(k * a);
+  if constexpr (!Rough) return one_minus_decay(k * a);
+  const S series = a * (k - .5f * k * k * a), difference = 1.f - exponential(-k * a);
+  return primal(a) < 1.f / (128 * k) ? series : difference;
 }
 
 }  // namespace ngpnet

@@ -21,13 +21,10 @@ template <class T, int Width, int Begin = 0, int Pitch = Width> struct RowMajor 
   }
 
   template <int N> NGPNET_FN Sums<N> load(Rows rows, int first_column) const {
-    Sums<N> x;
-    for_each_element<N>([&](int j, int h, int e) {
-      const int column = first_column + column_of_lane(j, e);
-      const bool inside = 8 * j + e < Width && column < Width && has_begun(column);
-      x.at[j][h][e] = inside ? widen(at(rows.clamp(rows.of_lane(h)), column)) : 0.f;
-    });
-    return x;
+    if constexpr (Begin == 0 && N > 128) {
+      if (first_column == 0 && is_aligned_for<Pair<T>>(data)) return load_with_pairs<N, Width / 8>(rows, 0);
+    }
+    return load_with_pairs<N, 0>(rows, first_column);
   }
 
   template <int N> NGPNET_FN void store(Rows rows, int first_column, const Sums<N>& x) const {
@@ -42,6 +39,18 @@ template <class T, int Width, int Begin = 0, int Pitch = Width> struct RowMajor 
   static constexpr bool has_long_16_bit_rows =
       sizeof(T) == 2 && Begin == 0 && Width > 128 && Width % 16 == 0 && Pitch % 16 == 0;
   static NGPNET_FN bool has_begun(int column) { return Begin == 0 || column >= Begin; }
+
+  // In the first `Blocks` blocks of columns, it moves pairs at once, unless an odd row leaves them unaligned.
+  template <int N, int Blocks> NGPNET_FN Sums<N> load_with_pairs(Rows rows, int first_column) const {
+    Sums<N> x;
+    for_each_element<N>([&](int j, int h, int e) {
+      const int row = rows.clamp(rows.of_lane(h)), column = first_column + column_of_lane(j, e);
+      const bool inside = 8 * j + e < Width && column < Width && has_begun(column);
+      if (j >= Blocks || h * Pitch % 2) x.at[j][h][e] = inside ? widen(at(row, column)) : 0.f;
+      else if (e == 0) load_run<true>(&at(row & ~(Pitch % 2), column), x.at[j][h]);
+    });
+    return x;
+  }
 
   template <int N> NGPNET_FN void store_by_fragments(Rows rows, int first_column, const Sums<N>& x) const {
     const bool in_pairs = has_pairs && is_aligned_for<Pair<T>>(data);

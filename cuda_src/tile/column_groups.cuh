@@ -15,7 +15,8 @@ template <int N, class Visit> NGPNET_FN void for_each_group(const Visit& visit) 
   });
 }
 
-// Which of a lane's elements are above zero: a word for each group of columns, from its highest bit down.
+// Which of a lane's elements are above zero: a word for each group of columns. As a pair's numbers do, its bits lie in
+// the two halves of the word. The first pair has the highest.
 template <int N> struct Signs {
   u32 words[divide_up(N, group_width)];
 
@@ -25,8 +26,15 @@ template <int N> struct Signs {
   NGPNET_FN Sums<N> values() const {
     Sums<N> x;
     for_each_element<N>([&](int j, int h, int e) {
-      x.at[j][h][e] = words[8 * j / group_width] & 1u << (31 - (4 * j + 2 * h + e) % 32) ? 1.f : -1.f;
+      x.at[j][h][e] = words[8 * j / group_width] & 1u << (16 * e + 15 - (2 * j + h) % 16) ? 1.f : -1.f;
     });
+    return x;
+  }
+
+  // 16-bit numbers, with 0 for those whose element is not above zero.
+  template <class T> NGPNET_FN Operand<T, N> masked(Operand<T, N> x) const {
+    for_each_pair<N>(
+        [&](int j, int h) { x.at[j][h] &= spread_high_bits(words[8 * j / group_width] << (2 * j + h) % 16); });
     return x;
   }
 };
@@ -39,10 +47,11 @@ template <int Width> struct SignBits {
   template <int N> NGPNET_FN void store(Rows rows, int first_column, const Sums<N>& x) const {
     for_each_group<N>([&](auto first, auto width) {
       // Unlike a comparison, this takes two instructions, and unlike -x, it leaves neither zero negative.
-      u32 bits = 0;
-      for_each_element<decltype(width)::value>(
-          [&](int j, int h, int e) { bits = bits << 1 | bits_of(0.f - x.at[first.value / 8 + j][h][e]) >> 31; });
-      bits <<= 32 - width.value / 2;
+      u32 halves[2] = {};
+      for_each_element<decltype(width)::value>([&](int j, int h, int e) {
+        halves[e] = halves[e] << 1 | bits_of(0.f - x.at[first.value / 8 + j][h][e]) >> 31;
+      });
+      const u32 bits = (halves[1] << 16 | halves[0]) << (16 - width.value / 4);
       if (rows.any() && first_column + first.value < Width) at(rows, first_column + first.value) = bits;
     });
   }
@@ -139,6 +148,15 @@ struct ScaledArray {
         *exponents(rows, first_column + c) = {fit.at[0], fit.at[1]};
       }
     });
+  }
+
+  // Of all groups, for values that go to the `array` as they are.
+  NGPNET_FN void store_scale(Rows rows, RowScale scale) const {
+    NGPNET_UNROLL
+    for (int c = 0; c < Width && is_half<T>; c += 4 * group_width) {
+      const int column = c + lane_index() % 4 * group_width;
+      if (rows.any() && column < Width) *exponents(rows, column) = {scale.at[0], scale.at[1]};
+    }
   }
 
  private:

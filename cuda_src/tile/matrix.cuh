@@ -48,14 +48,14 @@ template <class T, int Columns> struct Matrix {
     return x;
   }
 
-  template <bool WholeMatrices> NGPNET_FN void store(const Operand<T, Columns>& x) const {
+  template <bool WholeMatrices, int N> NGPNET_FN void store(const Operand<T, N>& x) const {
     if constexpr (WholeMatrices) {
       NGPNET_UNROLL
-      for (int j = 0; j < Columns / 8; j += 2) {
+      for (int j = 0; j < N / 8; j += 2) {
         store_matrices(row_of_lane<true>(0, j), {x.at[j][0], x.at[j][1], x.at[j + 1][0], x.at[j + 1][1]});
       }
     } else {
-      for_each_pair<Columns>([&](int j, int h) { pair_of_lane(h, j) = x.at[j][h]; });
+      for_each_pair<N>([&](int j, int h) { pair_of_lane(h, j) = x.at[j][h]; });
     }
   }
 };

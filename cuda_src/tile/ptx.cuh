@@ -46,6 +46,10 @@ NGPNET_FN void sync_block() { __syncthreads(); }
 NGPNET_FN void sync_group(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+// Counts towards such a barrier, but does not wait. It must have opened before this warp comes to it again.
+NGPNET_FN void pass_group(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // T is float, int or u32.
 template <class T> NGPNET_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -157,12 +161,6 @@ template <int Threads> NGPNET_FN void copy_out_of_shared(void* to, const void* f
 // ---- Copies from global to shared memory in the background, from sm_80 on. A word of shared memory counts the
 // `arrivals` of one copy after another. One thread prepares it, and a barrier must follow.
 
-#if __CUDA_ARCH__ >= 900
-constexpr bool copies_in_bulk = true;  // which one thread starts
-#else
-constexpr bool copies_in_bulk = false;
-#endif
-
 template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(arrivals))
@@ -172,18 +170,19 @@ template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) {
 #endif
 }
 
-// By the whole block. The size and both addresses are multiples of 16.
+// By `Threads` threads from a multiple of that on. The size and both addresses are multiples of 16.
 template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char* from, u64* arrivals) {
+  const u32 member = u32(thread_index()) % Threads;
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{.reg .pred first; setp.eq.u32 first, %4, 0;"
       "@first mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
       "@first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}"
-      ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(shared_address(arrivals)), "r"(thread_index()) : "memory");
+      ::"r"(shared_address(to)), "l"(from), "n"(Bytes), "r"(shared_address(arrivals)), "r"(member) : "memory");
 #else
   NGPNET_UNROLL
   for (int first = 0; first < Bytes; first += 16 * Threads) {
-    const int i = first + 16 * thread_index();
+    const int i = first + 16 * member;
     if (first + 16 * Threads <= Bytes || i < Bytes)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + i)), "l"(from + i) : "memory");
   }
@@ -191,7 +190,8 @@ template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char
 #endif
 }
 
-// For the copy of that number, from 0, which must be the latest to have started. Products can then read it.
+// By whole warps, for the copy of that number, from 0. The one before must have arrived, and the next not have
+// started. Products can then read it.
 NGPNET_FN void wait_for_copy(u64* arrivals, u32 number) {
 #if __CUDA_ARCH__ >= 900
 #define NGPNET_WAIT "try_wait"
@@ -248,6 +248,12 @@ NGPNET_FN u32 multiply_halves(u32 a, u32 b) {
 NGPNET_FN u32 halves_are_positive(u32 pair) {
   asm("set.gt.f16x2.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
   return pair;
+}
+
+// Fills each half of a word with its highest bit.
+NGPNET_FN u32 spread_high_bits(u32 word) {
+  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(word));
+  return word;
 }
 
 // ---- Warp-wide matrix instructions, on 8x8 matrices of 16-bit numbers. In registers, lane i

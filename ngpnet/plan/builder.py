@@ -266,6 +266,12 @@ class Builder:
         """Whether two launches can run side by side; see `make_launch`."""
         return self.limits.architecture == 90 and not self.is_small
 
+    @property
+    def may_stream(self) -> bool:
+        """Whether weights can stream through shared memory, and there are rows to repay that."""
+        fills_card = not (self.is_small or self.is_crowded)
+        return self.limits.architecture >= 80 and self.type_bytes == 2 and fills_card
+
     def engine(self, *, whole_warpgroups: bool = True, teams: int = 1) -> str:
         return self.engine_for(self.precision, whole_warpgroups=whole_warpgroups, teams=teams)
 

@@ -38,13 +38,14 @@ PARTIALS_LIMIT = 2**28  # bytes
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A `Boundary` in scratch, or one of the field's `Head`s."""
+    """A `Boundary` in scratch, one of the field's `Head`s, or what is `Remade` in their place."""
 
     template: str
     types: dict[str, str]
     constants: dict[str, Constant]
     arguments: Arguments
     outputs: tuple[Output, ...] = ()  # of a head
+    needs: tuple[str, ...] = ()  # the definitions of its `types`
 
     @property
     def needs_values(self) -> bool:
@@ -60,6 +61,15 @@ class Endpoint:
         return bool(self.constants.get("has_values"))
 
     @property
+    def holds_gradient(self) -> bool:
+        return "gradients[0].array.data" in self.arguments
+
+    @property
+    def column_bytes(self) -> int:
+        """Of shared memory, for each column that is remade."""
+        return int(self.constants.get("column_bytes", 0))
+
+    @property
     def is_complete(self) -> bool:
         """Whether it has its values, and needs no tangents."""
         return self.has_values and self.constants["parts"] == 1
@@ -72,7 +82,8 @@ class Endpoint:
         """Defines the C++ type `{name}Endpoint`."""
         outputs, types = describe_outputs(name, self.outputs) if self.outputs else ("", {})
         config = struct(f"{name}Config", self.types | types, **self.constants)
-        return f"{outputs}{config}\nusing {name}Endpoint = {self.template}<{name}Config>;"
+        alias = f"using {name}Endpoint = {self.template}<{name}Config>;"
+        return "\n".join([*self.needs, outputs + config, alias])
 
     def bind(self, builder: Builder, member: str, blocks: Blocks, threads: int) -> Arguments:
         """The arguments of a kernel that hands its results to this endpoint."""
@@ -112,15 +123,16 @@ def is_reversed(builder: Builder) -> bool:
 
 
 def hidden_boundary(
-    builder: Builder, layer: Layer, gradients: list[Argument], *, is_fused: bool
+    builder: Builder, layer: Layer, gradients: list[Argument], *, is_fused: bool, is_remade: bool
 ) -> Endpoint:
     """Follows `layer`, which `is_fused` if it goes back in a segment.
 
     The slope of a curved number takes much code, so that segment works it out, and not the readers.
+    One that `is_remade` has no array for its values.
     """
     applies_slope = is_reversed(builder) and not (is_fused and builder.job.is_curved)
     width = round_up(layer.n_out, 16)
-    arguments = _activations(builder, layer, width, saves_layers(builder))
+    arguments = {} if is_remade else _activations(builder, layer, width, saves_layers(builder))
     if applies_slope:
         for member, size in slope_arrays(layer).items():
             arguments |= kept_array(builder, layer, member, size, saves_layers(builder))
@@ -299,6 +311,7 @@ def _boundary(
         "applies_slope": applies_slope,
         "adds": False,
         "has_values": finds_layers_saved(builder) and not gathers_again,
+        "holds_values": "values.data" in arguments,
         "width": width,
         "gradient_width": width if layer else builder.layout.encoding.n_columns,
         "input_width": builder.layout.n_input_dims if is_input else 0,

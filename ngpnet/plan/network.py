@@ -1,7 +1,8 @@
 """Cuts a network into groups, each a segment or one wide layer, and plans both sweeps over them.
 
 A layer that another group reads has a boundary. Its gradient is a sum: one kernel adds up the terms
-of all wide layers, and each segment and head has a term of its own, which it adds in memory.
+of all wide layers, and each segment and head has a term of its own, which it adds in memory. Where
+wide layers form a chain, one descent takes the gradient through them all.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from itertools import count
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.plan.builder import Builder
+from ngpnet.plan.descents import Chain, find_chains, plan_descent, reads_dy
 from ngpnet.plan.encoding import plan_assemble
 from ngpnet.plan.layers import (
     Endpoint,
@@ -20,6 +22,12 @@ from ngpnet.plan.layers import (
     layer_gradients,
 )
 from ngpnet.plan.program import Argument, Binding
+from ngpnet.plan.remade import (
+    remade_gradient,
+    remade_gradients,
+    remade_output,
+    remakes_first_output,
+)
 from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.segments import (
     InlineEncoding,
@@ -29,7 +37,7 @@ from ngpnet.plan.segments import (
     plan_segment,
     wants_gradient,
 )
-from ngpnet.plan.wide_gradients import plan_gradients
+from ngpnet.plan.wide_gradients import plan_gradients, plan_weight_gradients
 from ngpnet.plan.wide_layers import Pull, Term, plan_sums
 from ngpnet.plan.wiring import Run, lone_pieces, outputs_of, padded_width, readers_among
 
@@ -107,11 +115,21 @@ class _Network:
         # A segment goes from its heads straight into the reverse sweep. A wide layer cannot.
         self.early_heads = ending & set(self.wide) if builder.job.reverses else ending
 
+        self.chains = find_chains(builder, self.wide)
+        self.remade_gradients = remade_gradients(builder, self.chains)
+        self.remade_outputs = (
+            {0} if remakes_first_output(builder, self.chains, groups[0]) else set()
+        )
+
         crossing = self.last_reader.keys() - {ENCODING}
-        gradients = self._reserve_gradients(crossing | self.early_heads)
+        gradients = self._reserve_gradients((crossing | self.early_heads) - self.remade_gradients)
         self.boundaries = {ENCODING: source} | {
             index: hidden_boundary(
-                builder, layout.layers[index], gradients[index], is_fused=index not in self.wide
+                builder,
+                layout.layers[index],
+                gradients.get(index, []),
+                is_fused=index not in self.wide,
+                is_remade=index in self.remade_outputs,
             )
             for index in sorted(crossing)
         }
@@ -128,7 +146,8 @@ class _Network:
             self._fill(boundaries, {index: head(storing, index, []) for index in self.heads})
             job.turn()
             boundaries = {}
-        self._fill(boundaries, {index: self.heads[index] for index in self.early_heads})
+        early = self.early_heads - {chain[0] for chain in self.chains if reads_dy(builder, chain)}
+        self._fill(boundaries, {index: self.heads[index] for index in early})
 
     def _fill(self, boundaries: Endpoints, heads: Endpoints) -> None:
         """With no weight gradients to hold, a segment may cover several of the reverse groups."""
@@ -170,6 +189,7 @@ class _Network:
             reached.add(node)
             return self.boundaries[node] if is_first else self.boundaries[node].adding()
 
+        chain_of = {index: chain for chain in self.chains for index in self._summed_with(chain)}
         for group in reversed(self.groups):
             read = Run(layout, group.layers).inputs
             if group.shape:
@@ -177,12 +197,40 @@ class _Network:
                 plan_segment(builder, group, inputs, self.boundaries, self.heads, self.inline)
                 continue
             (index,) = group.layers
+            if chain := chain_of.get(index):
+                if index == chain[0]:
+                    self._descend(chain)
+                continue
             pulls = [
                 Pull(self._wide_terms(node), target(node), padded_width(layout, node))
                 for node in read
                 if wants_gradient(builder, node) and self.wide_readers[node][0] == index
             ]
             plan_gradients(builder, layout.layers[index], self.boundaries, self._own(index), pulls)
+
+    def _descend(self, chain: Chain) -> None:
+        builder, layers = self.builder, self.layout.layers
+        read = [self.boundaries[layers[index].sources[0].layer] for index in chain]
+        plan_descent(builder, chain, [self._own(chain[0]), *read])
+        if not builder.job.dparams:
+            return
+        inputs = self.boundaries | {
+            index: remade_output(builder, layers[index], self.boundaries[ENCODING])
+            for index in self.remade_outputs
+        }
+        ends = {index: self._own(index) for index in self._summed_with(chain)}
+        for index in self.remade_gradients.intersection(chain):
+            ends[index] = remade_gradient(builder, layers[index + 1], ends[index + 1], ends[index])
+        plan_weight_gradients(
+            builder, [(layers[index], own) for index, own in ends.items()], inputs
+        )
+
+    def _summed_with(self, chain: Chain) -> Chain:
+        """Its layers, and after them a remade one that has nothing left but its weight gradient."""
+        is_left = (
+            chain[-1] == 1 and self.remade_outputs and not wants_gradient(self.builder, ENCODING)
+        )
+        return (*chain, 0) if is_left else chain
 
     def _own(self, index: int) -> Endpoint:
         """What holds the gradient by a wide layer's sums."""
@@ -226,6 +274,9 @@ class _Network:
     def _lifetime(self, index: int) -> tuple[int, int]:
         """The group that first writes a layer's gradient, and the one that last reads it."""
         written = len(self.groups) if index in self.early_heads else self.last_reader[index]
+        for chain in self.chains:
+            if any(written == self.group_of[link] for link in chain):
+                written = self.group_of[chain[0]]
         if index not in self.wide:
             return written, self.group_of[index]
         readers = [

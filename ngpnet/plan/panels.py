@@ -1,4 +1,4 @@
-"""Cuts the weights of a segment that streams them into panels; see network/streamed_layers.cuh."""
+"""Cuts the weights of a kernel that streams them into panels; see network/streamed_layers.cuh."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,46 +12,70 @@ from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
 from ngpnet.plan.wiring import pieces
 from ngpnet.rounding import divide_up, floor_power_of_two
 
-LEAST_DEPTH = 32  # inputs in a panel of the widest layer
+RINGS = ((6, 64), (8, 32), (4, 32))  # buffers, and the least depth of a panel; the best first
 THREADS = 256
 
 
 @dataclass(frozen=True)
-class Panels:
-    """Of layers with 16-bit weights."""
+class Ring:
+    """Buffers in shared memory, for the panels of layers with 16-bit weights."""
 
     layers: Sequence[Layer]
+    reverses: bool
+    at: int
+    n_buffers: int
+    least_depth: int
+
+    def _sides(self, layer: Layer) -> tuple[int, int]:
+        """The columns that its product sums, and those that it makes."""
+        n_in, n_out = padded(layer)
+        return (n_out, n_in) if self.reverses else (n_in, n_out)
 
     @property
-    def bytes_each(self) -> int:
-        return 2 * LEAST_DEPTH * max(padded(layer)[1] for layer in self.layers)
+    def panel_bytes(self) -> int:
+        return 2 * self.least_depth * max(self._sides(layer)[1] for layer in self.layers)
+
+    @property
+    def end(self) -> int:
+        return self.at + self.n_buffers * self.panel_bytes
 
     def depth(self, layer: Layer) -> int:
-        """A narrow layer has more of its inputs in one panel."""
-        return floor_power_of_two(self.bytes_each // (2 * padded(layer)[1]))
+        """A product that makes few columns has more of the summed ones in one panel."""
+        return floor_power_of_two(self.panel_bytes // (2 * self._sides(layer)[1]))
 
     @property
     def firsts(self) -> list[int]:
         """Each layer's first panel, and last the number of all."""
-        counts = (divide_up(padded(layer)[0], self.depth(layer)) for layer in self.layers)
+        counts = (divide_up(self._sides(layer)[0], self.depth(layer)) for layer in self.layers)
         return [0, *accumulate(counts)]
 
+    @property
+    def constants(self) -> dict[str, int]:
+        buffers = {"n_buffers": self.n_buffers, "buffers_at": self.at}
+        return buffers | {"n_panels": self.firsts[-1], "panel_bytes": self.panel_bytes}
 
-def plan_packing(builder: Builder, panels: Panels) -> Argument:
+
+def rings_for(layers: Sequence[Layer], at: int, *, reverses: bool = False) -> list[Ring]:
+    return [Ring(layers, reverses, at, *sizes) for sizes in RINGS]
+
+
+def plan_packing(builder: Builder, ring: Ring) -> Argument:
     """Returns where the panels lie."""
-    *firsts, count = panels.firsts
-    packed = builder.scratch.floats(count * panels.bytes_each // 4)
+    *firsts, count = ring.firsts
+    packed = builder.scratch.floats(count * ring.panel_bytes // 4)
     names = [f"Layer{i}" for i in range(len(firsts))]
     definitions = [
-        describe_layer(name, layer, pieces(layer), first_panel=first, depth=panels.depth(layer))
-        for name, layer, first in zip(names, panels.layers, firsts, strict=True)
+        describe_layer(name, layer, pieces(layer), first_panel=first, depth=ring.depth(layer))
+        for name, layer, first in zip(names, ring.layers, firsts, strict=True)
     ]
     types = {
         "Type": builder.type_name,
         "Param": TYPE_NAMES[builder.spec.param_dtype],
         "Layers": f"List<{', '.join(names)}>",
     }
-    config = struct("Config", types, threads=THREADS, panel_bytes=panels.bytes_each)
+    config = struct(
+        "Config", types, threads=THREADS, panel_bytes=ring.panel_bytes, reverses=ring.reverses
+    )
     builder.launches.append(
         make_launch(
             "network/pack_panels",

@@ -16,7 +16,7 @@ from ngpnet.plan.layers import (
     reserve_partials,
 )
 from ngpnet.plan.nodes import Nodes
-from ngpnet.plan.panels import Panels, plan_packing
+from ngpnet.plan.panels import Ring, plan_packing, rings_for
 from ngpnet.plan.program import Blocks
 from ngpnet.plan.saved import PIECEWISE_LINEAR, goes_layer_by_layer
 from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
@@ -33,7 +33,6 @@ WEIGHT_REGISTERS, GRID_REGISTERS = 8, 16  # without wgmma
 MOST_TEAMS = 6
 MOST_INPUTS = 4
 MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that can spill
-RINGS = (8, 4)  # buffers for streamed weights, the better first
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
@@ -72,7 +71,7 @@ class SegmentShape:
     teams: int
     whole_warpgroups: bool
     loads_ahead: bool
-    n_buffers: int  # 0 if the weights stay in shared memory
+    ring: Ring | None  # None if the weights stay in shared memory
     places: Places
     shared_bytes: int
 
@@ -150,27 +149,26 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
 
     whole = all(split == 16 * team_warps for split, _ in sides)
     most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))
-    # Teams that stream run in step, so a smooth activation would leave the tensor cores idle.
+    # Few teams stream, so a smooth activation would leave the tensor cores idle.
     may_stream = not (is_scaled or is_smooth) and _may_stream(builder, run)
     may_stage = (
         mode.encodes and builder.has_wgmma and 0 < run.layout.n_input_dims <= MOST_STAGED_DIMS
     )
-    for n_buffers in (0, *RINGS) if may_stream else (0,):
-        plain = _place(builder, run, mode, 16 * team_warps, n_buffers)
+    for ring in [None, *(rings_for(layers, EXCHANGE_BYTES) if may_stream else [])]:
+        plain = _place(builder, run, mode, 16 * team_warps, ring)
         choices = [plain.with_x(16 * team_warps)] * may_stage + [plain]
-        for teams, places in product(range(most_teams, 1 if n_buffers else 0, -1), choices):
+        for teams, places in product(range(most_teams, 1 if ring else 0, -1), choices):
             handover = EXCHANGE_BYTES + (teams - 1) * threads * sums * 4
             size = max(places.teams_at + teams * places.team_bytes, handover)
             if size <= builder.limits.shared_bytes:
-                return SegmentShape(team_warps, teams, whole, loads_ahead, n_buffers, places, size)
+                return SegmentShape(team_warps, teams, whole, loads_ahead, ring, places, size)
     return None
 
 
 def _may_stream(builder: Builder, run: Run) -> bool:
     """Reading the weights from L2 for every two tiles costs less than wide rows' trip to memory."""
-    fills_card = not (builder.is_small or builder.is_crowded)
-    is_wide = builder.type_bytes == 2 and goes_layer_by_layer(run.layout, builder.precision)
-    return builder.limits.architecture >= 80 and fills_card and is_wide and len(run.layers) > 1
+    is_wide = goes_layer_by_layer(run.layout, builder.precision)
+    return builder.may_stream and is_wide and len(run.layers) > 1
 
 
 def _activated(builder: Builder, run: Run, mode: Mode) -> set[int]:
@@ -204,10 +202,9 @@ def _working_registers(builder: Builder, run: Run, mode: Mode, smooth: bool) -> 
     return parts * each_part + others
 
 
-def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) -> Places:
+def _place(builder: Builder, run: Run, mode: Mode, rows: int, ring: Ring | None) -> Places:
     copies, parts = 2 if builder.job.ddparams else 1, builder.job.parts
-    panels = Panels(run.layers)
-    block_bytes, team_bytes = EXCHANGE_BYTES + n_buffers * panels.bytes_each, 0
+    block_bytes, team_bytes = ring.end if ring else EXCHANGE_BYTES, 0
 
     def matrix(is_needed: bool, width: int, parts: int = parts) -> int:
         nonlocal team_bytes
@@ -222,8 +219,8 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int, n_buffers: int) ->
     keep_slopes = {index for index in activated if mode.reverses and _is_smooth(run, index)}
     for index, layer in zip(run.indices, run.layers, strict=True):
         n_in, n_out = padded(layer)
-        bias_at = block_bytes + (0 if n_buffers else copies * n_in * n_out * builder.type_bytes)
-        place = {"depth": panels.depth(layer)} if n_buffers else {"weights_at": block_bytes}
+        bias_at = block_bytes + (0 if ring else copies * n_in * n_out * builder.type_bytes)
+        place = {"depth": ring.depth(layer)} if ring else {"weights_at": block_bytes}
         place["bias_at"] = bias_at
         block_bytes = round_up(bias_at + copies * 4 * n_out * (layer.bias_offset is not None), 128)
 
@@ -303,12 +300,8 @@ def plan_segment(
         definitions.append(encoding.definitions)
         arguments |= prefixed("encoder", encoding.arguments)
 
-    ring: dict[str, int] = {}
-    if shape.n_buffers:
-        panels = Panels(run.layers)
-        arguments["panels"] = plan_packing(builder, panels)
-        ring = {"n_buffers": shape.n_buffers, "buffers_at": EXCHANGE_BYTES}
-        ring |= {"n_panels": panels.firsts[-1], "panel_bytes": panels.bytes_each}
+    if ring := shape.ring:
+        arguments["panels"] = plan_packing(builder, ring)
 
     types = {
         "Engine": builder.engine(whole_warpgroups=shape.whole_warpgroups, teams=shape.teams),
@@ -342,7 +335,8 @@ def plan_segment(
         partial_floats=partials_at[-1],
         stages_early=stages_early,
         streams=bool(ring),
-        **ring,
+        takes_turns=any(index in boundaries for index in run.readers.keys() & run.indices),
+        **(ring.constants if ring else {}),
     )
     builder.launches.append(
         make_launch(

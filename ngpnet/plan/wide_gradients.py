@@ -30,6 +30,7 @@ WIDEST_SHARING = 272  # outputs of a layer whose two gradients run side by side
 # The time to make a column of an input's gradient, in units of `Tiling.columns_read`.
 COST_WITH_SIGNS, COST_WITH_SLOPES, COST_OF_DX = 3.4, 4.5, 3.8
 DUAL_COST = 1.1  # times that
+REMAKING_SHARE = 0.72  # of the card, beside the weight gradient of the layer that is remade
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Tiling:
     ins: int
     across: int  # blocks that share the inputs
     by_inputs: bool = False  # whether the block's warps take 16 inputs each, or 16 outputs
+    column_bytes: tuple[int, int] = (0, 0)  # of shared memory, to remake an input and an output
 
     @property
     def count(self) -> int:
@@ -56,11 +58,17 @@ class Tiling:
         return self.count * (self.outs.width + self.ins)
 
     def shared_bytes(self, builder: Builder) -> int:
-        return 128 + self.rows * (self.outs.width + self.ins) * builder.type_bytes
+        remaking = self.ins * self.column_bytes[0] + self.outs.width * self.column_bytes[1]
+        return 128 + self.rows * (self.outs.width + self.ins) * builder.type_bytes + remaking
 
     def resident(self, builder: Builder) -> int:
         has_room = 2 * self.shared_bytes(builder) < builder.limits.shared_bytes
-        return SIDE // self.rows if has_room else 1
+        return (2 if self.is_light(builder) else SIDE // self.rows) if has_room else 1
+
+    def is_light(self, builder: Builder) -> bool:
+        """Whether a thread needs only half the registers."""
+        is_plain = builder.job.parts == 1 and builder.type_bytes == 2 and not any(self.column_bytes)
+        return is_plain and builder.has_wgmma and self.ins <= 64
 
 
 def plan_gradients(
@@ -77,6 +85,33 @@ def plan_gradients(
         plan_pull(builder, pull, taken)
 
 
+def plan_weight_gradients(
+    builder: Builder, layers: Sequence[tuple[Layer, Endpoint]], inputs: Endpoints
+) -> None:
+    """Of a descent's layers, each with its own endpoint."""
+    pending = [(terms_of(layer, inputs), own) for layer, own in layers]
+    while pending:
+        (terms, own), *pending = pending
+        share = _share_beside(builder, terms[0], pending[0][0][0]) if pending else 1
+        taken = max(round(share * builder.multiprocessors), 1)
+        _weight_gradient(builder, terms, own, taken)
+        if left := builder.multiprocessors - taken:
+            _weight_gradient(builder, *pending.pop(0), left, beside_previous=True)
+
+
+def _share_beside(builder: Builder, term: Term, following: Term) -> float:
+    """The part of the card for a weight gradient, if the following one should have the rest.
+
+    Side by side, two leave half as many partial sums. And one that remakes its input is bound by
+    its products, while that of the thin layer is bound by memory.
+    """
+    if not builder.may_share_card or min(term.sides) <= SIDE:
+        return 1
+    if term.source.column_bytes:
+        return REMAKING_SHARE if term.sides[0] == term.sides[1] else 1
+    return 1 / 2 if following.sides == term.sides and not following.source.column_bytes else 1
+
+
 def _shares_card(builder: Builder, layer: Layer, source: Endpoint) -> bool:
     """Side by side, the two gradients fetch each row from memory once. Wider layers are bound by
     their products instead, and have too few blocks to a row for a fair split."""
@@ -89,7 +124,7 @@ def _shares_card(builder: Builder, layer: Layer, source: Endpoint) -> bool:
 
 def _multiprocessors_for_weights(builder: Builder, pull: Pull) -> int:
     """So many that a layer's two gradients keep the same pace."""
-    target, tiling = pull.target, _tiling(builder, *pull.terms[0].sides)
+    target, tiling = pull.target, _tiling(builder, pull.terms[0].sides)
     cost = COST_WITH_SIGNS if "signs.data" in target.arguments else COST_WITH_SLOPES
     cost = (COST_OF_DX if target.writes_dx else cost) * pull.width
     cost *= DUAL_COST if builder.job.parts > 1 else 1
@@ -98,39 +133,55 @@ def _multiprocessors_for_weights(builder: Builder, pull: Pull) -> int:
 
 
 def _weight_gradient(
-    builder: Builder, terms: Sequence[Term], own: Endpoint, multiprocessors: int
+    builder: Builder,
+    terms: Sequence[Term],
+    own: Endpoint,
+    multiprocessors: int,
+    *,
+    beside_previous: bool = False,
 ) -> None:
     """A launch for each source, which fills that one's columns of the same partial sums."""
-    tilings = [_tiling(builder, *term.sides) for term in terms]
+    tilings = [
+        _tiling(builder, term.sides, (term.source.column_bytes, own.column_bytes)) for term in terms
+    ]
     widest = max(tilings, key=lambda tiling: tiling.count / tiling.resident(builder))
     splits = max(widest.resident(builder) * multiprocessors // widest.count, 1)
     shares = Blocks(per_group=1, group_rows=4 * widest.rows, most=min(splits, most_shares(builder)))
     partials = reserve_partials(builder, [terms[0].layer], shares)
     for term, tiling in zip(terms, tilings, strict=True):
-        _weight_columns(builder, term, own, tiling, shares, partials)
+        _weight_columns(builder, term, own, tiling, shares, partials, beside_previous)
 
 
-def _tiling(builder: Builder, n_in: int, n_out: int) -> Tiling:
+def _tiling(
+    builder: Builder, sides: tuple[int, int], column_bytes: tuple[int, int] = (0, 0)
+) -> Tiling:
     """Split by outputs, the last of 257 would need blocks of its own, which read all inputs."""
-    usual = _by_outputs(builder, n_in, n_out)
+    n_in, n_out = sides
+
+    def fits(tiling: Tiling) -> bool:
+        return tiling.shared_bytes(builder) <= builder.limits.shared_bytes
+
+    pieces = [*(piece for piece in GRADIENT_PIECES if _suits(builder, sides, *piece)), (64, 64)]
+    tilings = (_by_outputs(builder, sides, *piece) for piece in pieces)
+    usual = next(filter(fits, (replace(each, column_bytes=column_bytes) for each in tilings)))
     outs = Slicing.of(n_out, SIDE, most_extra=MOST_DUAL_COLUMNS - 2 * SIDE)
-    other = Tiling(outs, SIDE, divide_up(n_in, SIDE), by_inputs=True)
+    other = Tiling(outs, SIDE, divide_up(n_in, SIDE), by_inputs=True, column_bytes=column_bytes)
     suits = outs.width > outs.stride and builder.type_bytes == 2 and not builder.job.is_curved
-    fits = other.shared_bytes(builder) <= builder.limits.shared_bytes
-    return other if suits and fits and other.columns_read < usual.columns_read else usual
+    return other if suits and fits(other) and other.columns_read < usual.columns_read else usual
 
 
-def _by_outputs(builder: Builder, n_in: int, n_out: int) -> Tiling:
-    def fits(outs: int, ins: int) -> bool:
-        columns = outs + min(ins, n_in)
-        if builder.job.parts > 1 and columns > MOST_DUAL_COLUMNS:
-            return False
-        row_bytes = columns * builder.type_bytes
-        is_filled = outs <= round_up(n_out, 64) and ins < 2 * max(n_in, 64)
-        fits_shared = 128 + outs * row_bytes <= builder.limits.shared_bytes
-        return is_filled and row_bytes <= MOST_ROW_BYTES and fits_shared
+def _suits(builder: Builder, sides: tuple[int, int], outs: int, ins: int) -> bool:
+    """Whether the layer fills such a piece, and a thread has the registers for its operands."""
+    n_in, n_out = sides
+    columns = outs + min(ins, n_in)
+    if builder.job.parts > 1 and columns > MOST_DUAL_COLUMNS:
+        return False
+    is_filled = outs <= round_up(n_out, 64) and ins < 2 * max(n_in, 64)
+    return is_filled and columns * builder.type_bytes <= MOST_ROW_BYTES
 
-    outs, ins = next((piece for piece in GRADIENT_PIECES if fits(*piece)), (64, 64))
+
+def _by_outputs(builder: Builder, sides: tuple[int, int], outs: int, ins: int) -> Tiling:
+    n_in, n_out = sides
     across = divide_up(n_in, ins)
     step = PIECE if builder.precision == "float16" else 16  # reads of exponents start at a group
     ins = n_in if across == 1 else round_up(divide_up(n_in, across), step)
@@ -138,7 +189,13 @@ def _by_outputs(builder: Builder, n_in: int, n_out: int) -> Tiling:
 
 
 def _weight_columns(
-    builder: Builder, term: Term, own: Endpoint, tiling: Tiling, shares: Blocks, partials: Arguments
+    builder: Builder,
+    term: Term,
+    own: Endpoint,
+    tiling: Tiling,
+    shares: Blocks,
+    partials: Arguments,
+    beside_previous: bool,
 ) -> None:
     layer, threads = term.layer, 2 * tiling.rows
     # A narrow network that is here only for its curved numbers keeps a segment's accuracy.
@@ -162,6 +219,8 @@ def _weight_columns(
         ins=tiling.ins,
         by_inputs=tiling.by_inputs,
         partial_floats=partial_floats(layer),
+        remakes_input=term.source.template == "Remade",
+        remakes_exit=own.template == "Remade",
     )
     definitions = [
         term.source.define("Input"),
@@ -180,6 +239,7 @@ def _weight_columns(
             blocks=replace(shares, per_group=tiling.count, most=tiling.count * shares.most),
             shared_bytes=tiling.shared_bytes(builder),
             needs_cache=not builder.is_small,
+            beside_previous=beside_previous,
             blocks_per_multiprocessor=tiling.resident(builder),
         )
     )

@@ -24,6 +24,8 @@ BUGS = {
     "sync_group(1 + t / 64, 128);": "deadlock; warps 0x3 wait at barrier 1",
     "if (t >= 64) return; sync_group(1, 128);": "deadlock",
     "sync_group(1, t < 32 ? 64 : 128);": "barrier 1 is asked to join both",
+    "pass_group(1, 256), pass_group(1, 256);": "comes to barrier 1 twice before it opens",
+    "auto* at = (u64*)shared; prepare_arrivals<128>(at), wait_for_copy(at, 0);": "not started",
     "sync_group(16, 128);": "needs a barrier from 1 to 15",
     "if (t % 2) shuffle(t, 0);": "divergent shuffle .* lanes 0x55555555 have returned",
     "if (t % 2) ballot(true); else sync_block();": "divergent .* wait at",

@@ -24,6 +24,7 @@ CARDS = {
 
 VOLUME = Case("volume", 3, grid(16, 2, 19, 16, 1.3819), mlp(64, 2), 1)
 WIDE = Case("wide", 3, None, mlp(256, 2), 4)
+SMOOTH_WIDE = Case("smooth_wide", 3, None, mlp(256, 2, "Softplus"), 4)
 MIXED = Case("mixed", 8, MIXTURE, mlp(32, 1, "Softplus", bias=True), 3)
 GRIDLESS = Case("gridless", 3, None, mlp(16, 1, "Sine"), 1)
 BFLOAT16 = Case("bfloat16", 2, grid(), mlp(32, 1), 3, precision="bfloat16")
@@ -36,10 +37,11 @@ PASSES = {
     "triple_backward": Pass("triple_backward", dx=True, dparams=True, ddy=True),
 }
 
-# The first two hold every family. The other variants are shared out, to save compiling time.
+# The first three hold every family. The other variants are shared out, to save compiling time.
 PLANS = [
     (VOLUME, "backward", CARDS),
     (WIDE, "backward", CARDS),
+    (SMOOTH_WIDE, "backward", CARDS),
     (VOLUME, "forward", (75, 90)),
     (VOLUME, "gradient", (89, 90)),
     (VOLUME, "eikonal", (75, 90)),
@@ -85,7 +87,9 @@ def test_each_family_compiles(case, name, architecture):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-@pytest.mark.parametrize("case", [VOLUME, WIDE, MIXED, BFLOAT16, FLOAT32], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    "case", [VOLUME, WIDE, SMOOTH_WIDE, MIXED, BFLOAT16, FLOAT32], ids=lambda c: c.name
+)
 def test_every_kernel_fits_the_card(case, architecture):
     limits = CARDS[architecture]
     for name in (*PASSES, "gradient", "eikonal", "laplacian"):

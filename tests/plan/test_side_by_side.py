@@ -10,7 +10,7 @@ from ngpnet.plan import plan_pass
 from ngpnet.plan.builder import constant
 from ngpnet.plan.request import FieldSpec, Pass
 from tests.field.cases import Case, grid, mlp
-from tests.plan.test_compiles import CARDS, VOLUME, WIDE
+from tests.plan.test_compiles import CARDS, SMOOTH_WIDE, VOLUME
 
 
 def backward_plan(case, architecture, dx=True, saved=False):
@@ -35,7 +35,7 @@ def neighbours(schedule):
 @pytest.mark.parametrize(
     "case",
     [
-        WIDE,
+        SMOOTH_WIDE,
         Case("257_outputs", 3, None, mlp(256, 1, "Softplus"), 257),
         Case("131_inputs", 131, None, mlp(256, 1, "Softplus"), 1),
     ],
@@ -47,6 +47,14 @@ def test_a_wide_layers_gradients_fill_the_card_and_take_rows_in_one_order(case):
     assert weights.blocks.most + inputs.blocks.most == CARDS[90].multiprocessors
     assert inputs.starts_early
     assert argument(weights, "backwards") == argument(inputs, "backwards")
+
+
+def test_a_descents_weight_gradients_fill_the_card_in_pairs():
+    pairs = neighbours(backward_plan(Case("deep", 3, None, mlp(256, 4), 4), 90, dx=False).large)
+    assert [each.kernel.name for pair in pairs for each in pair] == ["ngpnet_gemm_weights"] * 4
+    (first, second), (remaking, thin) = ([each.blocks.most for each in pair] for pair in pairs)
+    assert first == second == CARDS[90].multiprocessors // 2
+    assert 0 <= CARDS[90].multiprocessors - remaking - thin // 2 <= 1
 
 
 @pytest.mark.parametrize("architecture", [86, 90])
@@ -98,7 +106,7 @@ def test_the_join_runs_beside_the_binned_sums():
 
 @pytest.mark.parametrize("dx", [False, True])
 @pytest.mark.parametrize(
-    ("case", "expected"), [(VOLUME, [["ngpnet_sum_binned", "ngpnet_join"]]), (WIDE, [])]
+    ("case", "expected"), [(VOLUME, [["ngpnet_sum_binned", "ngpnet_join"]]), (SMOOTH_WIDE, [])]
 )
 def test_small_batches_and_other_cards_overlap_only_the_join(case, expected, dx):
     for schedule in backward_plan(case, 90, dx).small, backward_plan(case, 86, dx).large:

@@ -17,6 +17,7 @@ logs=build/sanitize
   'tests/field/test_second_order.py::test_all_results_of_both_tangents[cuda-small-float32_ragged]' \
   'tests/field/test_vocabulary.py::test_a_wide_networks_backward_starts_from_saved[cuda-small-odd_wide_rows]' \
   'tests/field/test_streamed_weights.py::test_teams_without_rows_keep_step_and_write_nothing[cuda-ragged_skip-70]' \
+  'tests/field/test_descents.py::test_teams_without_rows_keep_step_and_write_nothing[cuda-ragged-70]' \
   'tests/field/test_graphs.py::test_second_order[cuda-mixed]' \
   'tests/field/test_many_fields.py::test_a_crowd_with_its_limits_saved_and_workspace[cuda-tiny]' \
   'tests/field/test_third_order.py::test_subsets[cuda-fine-dparams]' \

@@ -15,13 +15,13 @@ EVERYWHERE = """
   atomic_or(bits, m[0]), x[4] = long_to_float(i64(m[0]) << t);
   float s[64] = {shuffle(x[0], t), shuffle_xor(x[1], 1), shuffle_up(x[2], block_count())};
   require_launch(128, 0), assume_launch(128);
-  sync_warp(), sync_block(), sync_group(1, 128), let_next_kernel_start();
+  sync_warp(), sync_block(), sync_group(1, 128), pass_group(2, 256), let_next_kernel_start();
   prefetch_to_l2(x), atomic_add(x, 1.f), atomic_max(bits, m[0] + m[1] + m[2] + m[3]);
   store_streaming(x + t, load_streaming(x));
   load_matrices<false>(m, row), atomic_add(bits, m[0]), load_matrices<true>(m, row);
   m[0] ^= pack_pair<Half>(x[0], x[1]) ^ pack_pair<Half, true>(x[0], x[1]);
   m[1] ^= pack_pair<BFloat>(x[0], x[1]) ^ pack_pair<BFloat, true>(x[0], x[1]);
-  m[2] = multiply_halves(m[2], halves_are_positive(m[3]));
+  m[2] = multiply_halves(m[2], spread_high_bits(t) + halves_are_positive(m[3]));
   s[3] = unpack_pair<Half>(m[0])[1] + unpack_pair<BFloat>(m[0])[0];
   warp_mma<Half>(s, m, m[0], m[1]);
   copy_out_of_shared<128>(x, shared_memory(), 16 * bits[0]);

@@ -73,6 +73,12 @@ def test_arithmetic_on_halves(device):
         assert_same_numbers(after.positive.view(np.float16), (a > 0).astype(np.float16))
 
 
+def test_each_half_is_filled_with_its_highest_bit(device):
+    words = np.random.default_rng(0).integers(0, 2**32, 256, np.uint32)
+    after = run(device, "bits[t] = spread_high_bits(bits[t]);", threads=256, bits=words)
+    np.testing.assert_array_equal(after.bits.view(np.int16), words.view(np.int16) >> 15)
+
+
 def test_counting_bits(device):
     body = "zeros[t] = leading_zeros(x[t]), bits[t] = bits_to_count(greatest(x[t], 1u));"
     x = [2**power + step for power in range(32) for step in (-1, 0, 1)]

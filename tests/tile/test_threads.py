@@ -50,6 +50,22 @@ def test_named_barriers_join_only_their_group(device):
     np.testing.assert_array_equal(out, group * 64 + (member + 25 * (group + 1)) % 64)
 
 
+def test_a_warp_that_passes_a_barrier_hands_over_and_does_not_wait(device):
+    """If it waited at the first barrier, the other warp could not leave the second."""
+    body = """
+      int* shared = reinterpret_cast<int*>(shared_memory());
+      if (t < 32) {
+        shared[t] = 7 * t;
+        pass_group(1, 64), sync_group(2, 64);
+      } else {
+        sync_group(2, 64), sync_group(1, 64);
+        out[t - 32] = shared[63 - t];
+      }
+    """
+    out = run(device, body, threads=64, shared_bytes=128, out=np.zeros(32, np.int32)).out
+    np.testing.assert_array_equal(out, 7 * np.arange(32)[::-1])
+
+
 def test_lanes_exchange_values(device):
     body = """
       float* shared = reinterpret_cast<float*>(shared_memory());

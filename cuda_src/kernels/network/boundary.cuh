@@ -70,6 +70,14 @@ NGPNET_FN Operand<T, N> operand_times_slope(Sums<N> p, const Operand<T, N>& outp
   }
 }
 
+// Or from the signs of its input. T has 16 bits.
+template <Activation A, class T, int N> NGPNET_FN Operand<T, N> operand_times_slope(Sums<N> p, const Signs<N>& signs) {
+  if constexpr (A == Activation::ReLU) return signs.masked(to_operand<T>(p));
+  const Sums<N> input = signs.values();
+  for_each_element<N>([&](int j, int h, int e) { p.at[j][h][e] *= activation_slope<A>(input.at[j][h][e], 1.f); });
+  return to_operand<T>(p);
+}
+
 template <class Config> struct Boundary {
   using T = typename Config::Type;
   using Tangent = typename Config::TangentType;
@@ -108,13 +116,17 @@ template <class Config> struct Boundary {
     // The slope shares most of the activation's work, which would spill if a store lay between the two.
     if constexpr (parts == 2)
       for_each_element<N>([&](int j, int h, int e) { z[1].at[j][h][e] *= slope(kept[0].at[j][h][e]); });
-    if constexpr (!Config::has_values) values.store(rows, first_column, a);
+    store_values(rows, first_column, a);
     if constexpr (parts > 2) {
       assign(z, [&](int j, int h, int e) {
         return activate<activation>(element(z, j, h, e), Config::activation_parameter);
       });
     }
     if constexpr (parts > 1) store_later_parts(tangents, rows, first_column, z);
+  }
+
+  template <int N> NGPNET_FN void store_values(Rows rows, int first_column, const Operand<T, N>& a) const {
+    if constexpr (Config::holds_values && !Config::has_values) values.store(rows, first_column, a);
   }
 
   // Stores what tells the slope, unless that is the activation's output.
@@ -130,10 +142,10 @@ template <class Config> struct Boundary {
     return keeps_signs ? signs.template load<N>(rows, first_column) : Signs<N>{};
   }
 
-  // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
+  // Makes the gradient by the activation's output that by its input.
   template <int N>
-  NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale,
-                      Signs<N> fetched) const {
+  NGPNET_FN void apply_slope(Rows rows, int first_column, Jet<Sums<N>, parts>& p, JetScale<parts>& scale,
+                             Signs<N> fetched) const {
     if constexpr (applies_slope) {
       constexpr int kept_parts = keeps_signs ? 1 : parts;
       Jet<Sums<N>, kept_parts> kept;
@@ -143,6 +155,13 @@ template <class Config> struct Boundary {
       if constexpr (kept_parts > 1) p = true_values(p, scale), scale = {};
       assign(p, [&](int j, int h, int e) { return slope(element(kept, j, h, e)) * element(p, j, h, e); });
     }
+  }
+
+  // `p` is the gradient by the activation's output, or where this `Config::adds`, a further term of it.
+  template <int N>
+  NGPNET_FN void pull(Rows rows, int first_column, Jet<Sums<N>, parts> p, JetScale<parts> scale,
+                      Signs<N> fetched) const {
+    apply_slope(rows, first_column, p, scale, fetched);
     if constexpr (Config::dx_width > 0) {
       Sums<N> gradient = scaled(p[parts - 1], scale[parts - 1]);
       for_each_element<N>([&](int j, int h, int e) { gradient.at[j][h][e] *= Config::dx_scale; });
@@ -190,6 +209,13 @@ template <class Config> struct Boundary {
     for (int part = 1; part < parts; ++part) to[part - 1].store(rows, first_column, x[part], {});
   }
 
+  // Without the branch, ptxas starts each load only just before its use.
+  template <int N> NGPNET_FN Operand<T, N> load_outputs(Rows rows, int first_column) const {
+    Operand<T, N> x = {};
+    if (rows.any()) x = values.template load<N>(rows, first_column);
+    return x;
+  }
+
   // One part of what tells the slope.
   template <int N> NGPNET_FN Sums<N> load_kept(Rows rows, int first_column, int part) const {
     if constexpr (keeps_signs) return signs.template load<N>(rows, first_column).values();
@@ -197,12 +223,13 @@ template <class Config> struct Boundary {
     else if (keeps_inputs && (part == 0 || parts == 2))
       return to_sums(inputs[part].template load<N>(rows, first_column));
     else if (keeps_inputs) return input_tangents[part - 1].template fetch<N>(rows, first_column).true_values();
-    else if (part == 0) return to_sums(values.template load<N>(rows, first_column));
+    else if (part == 0) return to_sums(load_outputs<N>(rows, first_column));
     else return tangents[part - 1].template fetch<N>(rows, first_column).true_values();
   }
 
   template <class S> static NGPNET_FN S slope(S kept) {
-    if constexpr (reads_outputs) return slope_from_output<activation>(kept, Config::activation_parameter);
+    constexpr bool is_rough = !is_float<T> && parts <= 2;
+    if constexpr (reads_outputs) return slope_from_output<activation, is_rough>(kept, Config::activation_parameter);
     else return activation_slope<activation>(kept, Config::activation_parameter);
   }
 };

@@ -2,7 +2,7 @@
 // its share of the rows.
 #pragma once
 
-#include "kernels/network/head.cuh"
+#include "kernels/network/remade.cuh"
 #include "tile/split_products.cuh"
 #include "tile/weight_gradient.cuh"
 
@@ -12,6 +12,9 @@ template <class Config> struct GemmWeights {
   using Engine = typename Config::Engine;
   using T = typename Config::Type;
   using Layer = typename Config::Layer;
+  // Each is an endpoint, or else `Remade`.
+  using Input = typename Config::Input;
+  using Exit = typename Config::Exit;
   using Team = WarpTeam<Config::threads / 32>;
   static constexpr int parts = Config::parts, outs = Config::outs, ins = Config::ins;
   // The outputs are cut as `Gemm` cuts its result.
@@ -22,8 +25,8 @@ template <class Config> struct GemmWeights {
 
   Batch batch;
   bool backwards;
-  typename Config::Input input;
-  typename Config::Exit exit;
+  Input input;
+  Exit exit;
   float* partials;  // [splits][Config::partial_floats]
   u32* found_inf;
 
@@ -35,16 +38,16 @@ template <class Config> struct GemmWeights {
     RunningExponent<T> running;
 
     // Each part of the gradient meets its partner in the input: d^T a, or d^T a' + d'^T a, and so on.
-    ScaledOperand<T, outs> d;
-    ScaledOperand<T, ins> a;
+    decltype(fetch_gradient({}, 0, 0)) d;
+    decltype(fetch_input({}, 0, 0)) a;
     const auto fetch = [&](int first, int part) {
       const Rows rows = team.rows_at(first, n, backwards);
-      d = exit.gradients[part].template fetch<outs>(rows, first_out);
-      if (part == parts - 1) a = {input.values.template load<ins>(rows, first_in)};
-      else if constexpr (parts > 1) a = tangents_for(part).template fetch<ins>(rows, first_in);
+      d = fetch_gradient(rows, first_out, part), a = fetch_input(rows, first_in, part);
     };
     const int step = splits * Team::rows;
     if (split * Team::rows < n) fetch(split * Team::rows, 0);
+    if constexpr (Config::remakes_exit) exit.template stage<Team::threads>(staged_exit(), first_out);
+    if constexpr (Config::remakes_input) input.template stage<Team::threads>(staged_input(), first_in);
 
     for (int first = split * Team::rows; first < n; first += step) {
       NGPNET_UNROLL
@@ -53,8 +56,11 @@ template <class Config> struct GemmWeights {
         const RowScale of_input = meets_values ? RowScale{} : a.scale();
         const RowScale product = covering(d.scale() + of_input, both_rows(lowest_exponent));
         running.cover(team.template greatest_exponent<T>(product, reinterpret_cast<int*>(shared_memory())), sums);
-        store(gradient_matrix(), team, d.under(both_rows(running.value) - of_input));
-        store(input_matrix(), team, meets_values ? a.values : a.under(of_input));
+        const RowScale wanted = both_rows(running.value) - of_input;
+        if constexpr (Config::remakes_exit) d.make(staged_exit(), wanted, storing(gradient_matrix(), team));
+        else store(gradient_matrix(), team, d.under(wanted));
+        if constexpr (Config::remakes_input) a.make(staged_input(), {}, storing(input_matrix(), team));
+        else store(input_matrix(), team, meets_values ? a.values : a.under(of_input));
         Engine::publish();
         if constexpr (is_split) sync_warp();  // or ptxas starts the loads below while these floats hold their registers
 
@@ -72,9 +78,24 @@ template <class Config> struct GemmWeights {
   }
 
  private:
-  NGPNET_FN const auto& tangents_for(int part) const { return input.tangents[partner_part(part, parts) - 1]; }
+  NGPNET_FN auto fetch_gradient(Rows rows, int first, int part) const {
+    if constexpr (Config::remakes_exit) return exit.template fetch<outs>(rows, first);
+    else return exit.gradients[part].template fetch<outs>(rows, first);
+  }
 
-  // Shared memory: 128 bytes for the team's exponents, then its rows of the gradient and of the input.
+  NGPNET_FN auto fetch_input(Rows rows, int first, int part) const {
+    if constexpr (Config::remakes_input) {
+      return input.template fetch<ins>(rows, first);
+    } else {
+      if constexpr (parts > 1) {
+        if (part < parts - 1) return input.tangents[partner_part(part, parts) - 1].template fetch<ins>(rows, first);
+      }
+      return ScaledOperand<T, ins>{input.values.template load<ins>(rows, first)};
+    }
+  }
+
+  // Shared memory: 128 bytes for the team's exponents, then its rows of the gradient and of the input, and last
+  // what remakes either.
   template <int N> static NGPNET_FN auto matrix_after(int columns) {
     char* const data = shared_memory() + 128 + Team::rows * columns * sizeof(T);
     if constexpr (is_split) return SplitMatrix<N>{{data}, {data + Team::rows * N * sizeof(BFloat)}};
@@ -82,10 +103,22 @@ template <class Config> struct GemmWeights {
   }
   static NGPNET_FN auto gradient_matrix() { return matrix_after<outs>(0); }
   static NGPNET_FN auto input_matrix() { return matrix_after<ins>(outs); }
+  static NGPNET_FN auto& staged_exit() {
+    return *reinterpret_cast<typename Exit::template Staged<outs>*>(matrix_after<ins>(outs + ins).data);
+  }
+  static NGPNET_FN auto& staged_input() {
+    char* first = matrix_after<ins>(outs + ins).data;
+    if constexpr (Config::remakes_exit) first += sizeof(staged_exit());
+    return *reinterpret_cast<typename Input::template Staged<ins>*>(first);
+  }
 
   template <class To, int N> static NGPNET_FN void store(To to, const Team& team, const Operand<T, N>& x) {
     if constexpr (is_split) to.template store<Engine::stores_matrices>(team.warp * warp_rows, x);
     else to.from_row(team.warp * warp_rows).template store<Engine::stores_matrices>(x);
+  }
+
+  template <int N> static NGPNET_FN auto storing(Matrix<T, N> to, const Team& team) {
+    return [=](int first, const auto& group) { store(to.from_column(first), team, group); };
   }
 
   static NGPNET_FN void add(Gradient& sums, int warp, bool with_bias) {

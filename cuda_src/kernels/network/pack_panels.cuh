@@ -16,10 +16,13 @@ template <class Config> struct PackPanels {
     char* const panel = panels + block_index() * Config::panel_bytes;
     Config::Layers::for_each([&](auto layer) {
       using Layer = decltype(layer);
-      const int column = (block_index() - Layer::first_panel) * Layer::depth;
-      if (column < 0 || column >= Layer::in) return;
-      stage_weights<Layer, Layer::out, Config::threads>(Matrix<T, Layer::depth>{panel}, params, 0, column);
-      constexpr int used = Layer::out * Layer::depth * sizeof(T);
+      constexpr bool reverses = Config::reverses;
+      constexpr int rows = reverses ? Layer::depth : Layer::out, columns = reverses ? Layer::in : Layer::depth;
+      const int first = (block_index() - Layer::first_panel) * Layer::depth;
+      if (first < 0 || first >= (reverses ? Layer::out : Layer::in)) return;
+      stage_weights<Layer, rows, Config::threads>(Matrix<T, columns>{panel}, params, reverses ? first : 0,
+                                                  reverses ? 0 : first);
+      constexpr int used = rows * columns * sizeof(T);
       clear_words<Config::threads>(reinterpret_cast<u32*>(panel + used), (Config::panel_bytes - used) / 4);
     });
   }

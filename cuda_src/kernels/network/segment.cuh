@@ -227,7 +227,7 @@ template <class Config> struct Segment {
       if constexpr (!Config::streams) {
         return layers.template forward<L>(a, tangent);
       } else {
-        return {layers.template forward<L>(a[0], [&](auto panel, auto n_panels) {
+        return {layers.template multiply<L>(a[0], [&](auto panel, auto n_panels) {
           if constexpr (L > 0) this->template store_share<L - 1, decltype(panel)::value, decltype(n_panels)::value>();
         })};
       }
@@ -239,7 +239,7 @@ template <class Config> struct Segment {
       if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.put(rows, 0, z, upstream<L>());
     }
 
-    // Teams that stream run in step, so no other hides their stores. They spread them over the next layer's panels.
+    // A team that streams spreads its stores over the next layer's panels, where the products hide them.
     template <int L>
     static constexpr bool stores_late = Config::streams && Layer<L>::has_boundary && Layer<L>::is_activated;
 
@@ -248,7 +248,7 @@ template <class Config> struct Segment {
       constexpr int first = Share * runs / Shares * 16, end = (Share + 1) * runs / Shares * 16;
       if constexpr (stores_late<L> && end > first) {
         const auto columns = columns_of<first, end - first>(this->template output<L>()[0]);
-        kernel.exits.template at<L>().boundary.values.store(rows, first, columns);
+        kernel.exits.template at<L>().boundary.store_values(rows, first, columns);
       }
     }
 

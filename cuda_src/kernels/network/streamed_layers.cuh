@@ -1,8 +1,12 @@
-// A run of layers whose weights do not fit shared memory together, for values on their way forward.
+// A run of layers whose weights do not fit shared memory together, for values on their way forward or for a gradient on
+// its way back.
 //
-// `PackPanels` first cuts the weights into *panels* of equal size, in the order of their use. Each has all of a layer's
-// outputs and `Layer::depth` of its inputs, as the `Matrix` that a product wants. For every tile they then pass through
-// a ring of buffers, and all teams of a block meet at each.
+// `PackPanels` first cuts the weights into *panels* of equal size, in the order of their use. Each has `Layer::depth`
+// of the columns that a product sums, and all that it makes, as the `Matrix` that it wants. For every tile they then
+// pass through a ring of buffers.
+//
+// The last team refills a buffer when all have finished with it. Left alone, teams stay in step. So where they have
+// much else to do, the config `takes_turns`: they multiply a layer each, while the others activate theirs.
 #pragma once
 
 #include "tile/engines.cuh"
@@ -14,20 +18,24 @@ template <class Config> struct StreamedLayers {
   using Engine = typename Config::Engine;
   using T = typename Engine::Type;
   template <int L> using Layer = typename Config::Layers::template At<L>;
-  static constexpr int threads = Config::threads, n_buffers = Config::n_buffers, panel_bytes = Config::panel_bytes;
-  // When one product starts, the one before may still be running. The other buffers are being filled.
-  static constexpr int ahead = n_buffers - 2;
+  static constexpr int threads = Config::threads, team_threads = 128, teams = threads / team_threads;
+  static constexpr int n_buffers = Config::n_buffers, panel_bytes = Config::panel_bytes;
+  static constexpr bool reverses = Config::reverses;
+  template <int L> static constexpr int summed = reverses ? Layer<L>::out : Layer<L>::in;
+  template <int L> static constexpr int made = reverses ? Layer<L>::in : Layer<L>::out;
 
   // Panels are numbered on from tile to tile. This is the first of the next layer.
   u32 next;
   const char* panels;
+  int team;
 
   // By the whole block, as are the others.
   template <class P> NGPNET_FN void stage(const P* params, const char* packed) {
-    panels = packed;
-    if (thread_index() < n_buffers) prepare_arrivals<threads>(arrivals(thread_index()));
+    panels = packed, team = shuffle(thread_index() / team_threads, 0);
+    if (thread_index() < n_buffers) prepare_arrivals<team_threads>(arrivals(thread_index()));
     sync_block();
-    for (int i = 0; i < ahead; ++i) fetch(panels, i);
+    for (int i = 0; i < n_buffers && refills(); ++i) fetch(i);
+    if (refills()) pass_turn();
     Config::Layers::for_each([&](auto layer) {
       using This = decltype(layer);
       if constexpr (This::bias_offset >= 0) stage_bias<This, This::out, threads>(bias<This>(), params, 0);
@@ -37,50 +45,70 @@ template <class Config> struct StreamedLayers {
 
   // While panel i of the layer's n is multiplied, it calls meanwhile(i, n), both as an Index.
   template <int L, class Meanwhile>
-  NGPNET_FN Sums<Layer<L>::out> forward(const Operand<T, Layer<L>::in>& a, const Meanwhile& meanwhile) {
-    constexpr u32 count = divide_up(Layer<L>::in, Layer<L>::depth);
+  NGPNET_FN Sums<made<L>> multiply(const Operand<T, summed<L>>& a, const Meanwhile& meanwhile) {
+    constexpr u32 count = divide_up(summed<L>, Layer<L>::depth);
     next += count;
-    return multiply<Layer<L>>(a, panels, next - count, [&](auto i) { meanwhile(i, Index<count>()); });
+    return product<L>(a, *this, next - count, [&](auto i) { meanwhile(i, Index<count>()); });
   }
 
   // No copy may outlive the block.
   NGPNET_FN void finish() const {
-    for (int i = 0; i < ahead && thread_index() == 0; ++i) await(next + i);
+    if (team == 0) take_turn();
+    NGPNET_ROLLED
+    for (int i = 0; i < n_buffers && refills(); ++i) await(next + i);
   }
 
  private:
   static NGPNET_FN char* buffer(u32 i) { return shared_memory() + Config::buffers_at + i % n_buffers * panel_bytes; }
-  // In the words for reductions, of which a forward sweep makes none.
+  // In the words for reductions, of which a kernel that streams makes none.
   static NGPNET_FN u64* arrivals(u32 i) { return reinterpret_cast<u64*>(shared_memory()) + i % n_buffers; }
   template <class This> static NGPNET_FN float* bias() {
     return reinterpret_cast<float*>(shared_memory() + This::bias_at);
   }
 
-  static NGPNET_FN void fetch(const char* panels, u32 i) {
-    start_copy<threads, panel_bytes>(buffer(i), panels + i % Config::n_panels * panel_bytes, arrivals(i));
+  NGPNET_FN void fetch(u32 i) const {
+    start_copy<team_threads, panel_bytes>(buffer(i), panels + i % Config::n_panels * panel_bytes, arrivals(i));
   }
   static NGPNET_FN void await(u32 i) { wait_for_copy(arrivals(i), i / n_buffers); }
 
-  template <class This, class Meanwhile>
-  static NGPNET_FN Sums<This::out> multiply(const Operand<T, This::in>& a, const char* panels, u32 first_panel,
-                                            const Meanwhile& meanwhile) {
+  // Each buffer has a barrier of its own, and after those each team.
+  static_assert(n_buffers + teams < 16);
+  NGPNET_FN void take_turn() const {
+    if constexpr (Config::takes_turns) sync_group(1 + n_buffers + team, 2 * team_threads);
+  }
+  NGPNET_FN void pass_turn() const {
+    if constexpr (Config::takes_turns) pass_group(1 + n_buffers + (refills() ? 0 : team + 1), 2 * team_threads);
+  }
+  NGPNET_FN bool refills() const { return team == teams - 1; }
+
+  NGPNET_FN void release(u32 i) const {
+    if (refills()) sync_group(1 + i % n_buffers, threads), fetch(i + n_buffers);
+    else pass_group(1 + i % n_buffers, threads);
+  }
+
+  template <int L, class Meanwhile>
+  static NGPNET_FN Sums<made<L>> product(const Operand<T, summed<L>>& a, StreamedLayers ring, u32 first_panel,
+                                         const Meanwhile& meanwhile) {
+    using This = Layer<L>;
     constexpr bool biased = This::bias_offset >= 0;
     // Never true. But without this other reader, ptxas 13.0 makes `a` between the products, and runs out of registers.
-    if (!panels) Matrix<T, This::in>{buffer(0)}.template store<false>(a);
-    Sums<This::out> z;
-    for_each_index<divide_up(This::in, This::depth)>([&](auto index) {
-      constexpr int first = decltype(index)::value * This::depth, width = least(This::depth, This::in - first);
+    if (!ring.panels) Matrix<T, summed<L>>{buffer(0)}.template store<false>(a);
+    Sums<made<L>> z;
+    for_each_index<divide_up(summed<L>, This::depth)>([&](auto index) {
+      constexpr int first = decltype(index)::value * This::depth, width = least(This::depth, summed<L> - first);
+      constexpr bool is_last = first + width == summed<L>;
       const u32 i = first_panel + index.value;
       await(i);
-      sync_block();
-      if constexpr (biased && first == 0) z = bias_rows<This::out>(bias<This>());
-      // Copies by every thread hide behind the product. A bulk copy's branch there would make registers spill.
-      if constexpr (copies_in_bulk) fetch(panels, i + ahead);
-      const Matrix<T, This::depth> weights = {buffer(i)};
-      Engine::template multiply<false, (biased || first > 0)>(z, columns_of<first, width>(a), weights);
-      if constexpr (!copies_in_bulk) fetch(panels, i + ahead);
+      if constexpr (biased && first == 0) z = bias_rows<made<L>>(bias<This>());
+      if constexpr (first == 0) ring.take_turn();
+      const Matrix<T, reverses ? This::in : This::depth> weights = {buffer(i)};
+      Engine::template multiply<reverses, (biased || first > 0)>(z, columns_of<first, width>(a), weights);
+      // Any later panel would have to wait for a team that waits for this one.
+      if constexpr (decltype(index)::value + 1 == least(divide_up(summed<L>, This::depth), n_buffers - 2))
+        ring.pass_turn();
       meanwhile(index);
-      Engine::template wait<(first + width < This::in)>(z);
+      if constexpr (first > 0) Engine::template wait<1>(z), ring.release(i - 1);
+      if constexpr (is_last) Engine::template wait<0>(z), ring.release(i);
     });
     return z;
   }

@@ -30,14 +30,15 @@ struct Warp {
 };
 
 struct Barrier {
-  u32 warps;    // a bit for each that waits
+  u32 warps;    // a bit for each that has come
+  u32 waiting;  // and for those of them that did not pass on
   int threads;  // that it waits for; 0 stands for all that have not returned
 };
 
 struct Block {
   Warp warps[most_warps];
   Barrier barriers[barrier_count];
-  u32 live_warps, ready_warps;
+  u32 live_warps, ready_warps, sleeping_warps;
   bool lanes_descend;
   u64 random_state;
 };
@@ -84,16 +85,16 @@ void switch_to(int thread) {
 }
 
 [[noreturn]] void fail_for_deadlock() {
-  char text[2048];
+  char text[2048] = {};
   size_t length = 0;
   for (int index = 0; index < barrier_count && length < sizeof text; ++index) {
     const Barrier& barrier = block.barriers[index];
-    if (!barrier.warps) continue;
-    const Site& site = block.warps[__builtin_ctz(barrier.warps)].site;
-    length += snprintf(text + length, sizeof text - length, "; warps 0x%x wait at barrier %d (%s:%d)", barrier.warps,
+    if (!barrier.waiting) continue;
+    const Site& site = block.warps[__builtin_ctz(barrier.waiting)].site;
+    length += snprintf(text + length, sizeof text - length, "; warps 0x%x wait at barrier %d (%s:%d)", barrier.waiting,
                        index, site.file, site.line);
   }
-  fail("deadlock%s", text);
+  fail("deadlock%s%s", text, block.sleeping_warps ? "; a copy is awaited that has not started" : "");
 }
 
 int first_thread_of_random_warp() {
@@ -113,14 +114,14 @@ void release_if_complete(Barrier& barrier) {
   const bool complete = barrier.threads ? __builtin_popcount(barrier.warps) * warp_lanes == barrier.threads
                                         : barrier.warps == block.live_warps;
   if (!complete) return;
-  block.ready_warps |= barrier.warps;
+  block.ready_warps |= barrier.waiting;
   barrier = {};
 }
 
 // ---- Barriers. Unlike other warp-wide instructions, they do without the lanes that have returned.
 
 struct Arrival {
-  int barrier, threads;
+  int barrier, threads, waits;
 };
 
 void pass_warp_barrier(void* const*) {}
@@ -136,9 +137,16 @@ void arrive_at_barrier(void* const* operands) {
   if (barrier.warps && barrier.threads != arrival.threads) {
     fail("barrier %d is asked to join both %d and %d threads", arrival.barrier, barrier.threads, arrival.threads);
   }
-  barrier = {barrier.warps | 1u << warp_index(), arrival.threads};
-  block.ready_warps &= ~(1u << warp_index());
+  const u32 own = 1u << warp_index(), waiting = arrival.waits ? own : 0;
+  if (barrier.warps & own) fail("a warp comes to barrier %d twice before it opens", arrival.barrier);
+  barrier = {barrier.warps | own, barrier.waiting | waiting, arrival.threads};
+  block.ready_warps &= ~waiting;
   release_if_complete(barrier);
+}
+
+void fall_asleep(void* const*) {
+  block.sleeping_warps |= 1u << warp_index();
+  block.ready_warps &= ~block.sleeping_warps;
 }
 
 // Every live lane has arrived.
@@ -150,7 +158,7 @@ void complete_meeting(Warp& warp) {
   warp.arrived = 0;
   publish_fenced_stores();
   warp.work(warp.operands);
-  if (warp.work == arrive_at_barrier) leave_warp();
+  if (warp.work == arrive_at_barrier || warp.work == fall_asleep) leave_warp();
 }
 
 [[noreturn]] void run_thread() {
@@ -259,18 +267,22 @@ void meet_warp(const char* instruction, Site site, void* operands, WarpWork work
 void sync_warp(Site site) { meet_warp("sync_warp", site, nullptr, pass_warp_barrier); }
 
 void sync_block(Site site) {
-  Arrival arrival = {0, 0};
+  Arrival arrival = {0, 0, true};
   meet_warp("sync_block", site, &arrival, arrive_at_barrier);
 }
 
 // As on a GPU, a warp that has returned is no excuse here: the barrier waits for the number it was given.
-void sync_group(int barrier, int threads, Site site) {
+void join_group(int barrier, int threads, bool waits, Site site) {
   if (barrier < 1 || barrier >= barrier_count || threads <= 0 || threads % warp_lanes) {
     fail("sync_group(%d, %d) (%s:%d) needs a barrier from 1 to 15 and whole warps", barrier, threads, site.file,
          site.line);
   }
-  Arrival arrival = {barrier, threads};
-  meet_warp("sync_group", site, &arrival, arrive_at_barrier);
+  Arrival arrival = {barrier, threads, waits};
+  meet_warp(waits ? "sync_group" : "pass_group", site, &arrival, arrive_at_barrier);
 }
+
+void sleep_warp(Site site) { meet_warp("wait_for_copy", site, nullptr, fall_asleep); }
+
+void wake_warps() { block.ready_warps |= block.sleeping_warps, block.sleeping_warps = 0; }
 
 }  // namespace ngpnet::emulator

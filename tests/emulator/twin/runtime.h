@@ -28,7 +28,10 @@ void meet_warp(const char* instruction, Site site, void* operands, WarpWork work
 
 void sync_warp(Site site);
 void sync_block(Site site);
-void sync_group(int barrier, int threads, Site site);
+void join_group(int barrier, int threads, bool waits, Site site);
+// A warp that sleeps runs again once another wakes all that do.
+void sleep_warp(Site site);
+void wake_warps();
 u32 shuffle(u32 bits, int source_lane, Site site);
 u32 ballot(bool vote, Site site);
 

@@ -32,7 +32,10 @@ NGPNET_FN void require_launch(u32, u32) {}
 NGPNET_FN void sync_warp(NGPNET_CALLER) { emulator::sync_warp({file, line}); }
 NGPNET_FN void sync_block(NGPNET_CALLER) { emulator::sync_block({file, line}); }
 NGPNET_FN void sync_group(int barrier, int threads, NGPNET_CALLER) {
-  emulator::sync_group(barrier, threads, {file, line});
+  emulator::join_group(barrier, threads, true, {file, line});
+}
+NGPNET_FN void pass_group(int barrier, int threads, NGPNET_CALLER) {
+  emulator::join_group(barrier, threads, false, {file, line});
 }
 
 template <class T> NGPNET_FN T shuffle(T value, int lane, NGPNET_CALLER) {
@@ -130,22 +133,23 @@ struct Copy {
   }
 };
 
-constexpr bool copies_in_bulk = true;
-
 template <int Threads> NGPNET_FN void prepare_arrivals(u64* arrivals) { Copy::of(arrivals) = {}; }
 
 template <int Threads, int Bytes> NGPNET_FN void start_copy(char* to, const char* from, u64* arrivals) {
   static_assert(Bytes % 16 == 0);
-  if (thread_index() != 0) return;
+  if (thread_index() % Threads != 0) return;
   Copy& copy = Copy::of(arrivals);
   if (copy.bytes) emulator::fail("a copy starts, but nobody has waited for the one before");
   emulator::check_alignment(to, 16), emulator::check_alignment(from, 16);
   __builtin_memset(to, 0xff, Bytes);
   copy = {to, from, Bytes, copy.n_started + 1};
+  emulator::wake_warps();
 }
 
-NGPNET_FN void wait_for_copy(u64* arrivals, u32 number) {
+NGPNET_FN void wait_for_copy(u64* arrivals, u32 number, NGPNET_CALLER) {
   Copy& copy = Copy::of(arrivals);
+  sync_warp(file, line);  // so that all lanes see the same
+  while (copy.n_started == number && !copy.bytes) emulator::sleep_warp({file, line});
   if (number + 1 != copy.n_started) emulator::fail("copy %u is awaited, but %u have started", number, copy.n_started);
   if (!copy.bytes) return;
   __builtin_memcpy(copy.to, copy.from, copy.bytes);
@@ -167,6 +171,8 @@ template <class T> NGPNET_FN Vector<float, 2> unpack_pair(u32 pair) {
 
 using emulator::multiply_halves;
 using emulator::halves_are_positive;
+
+NGPNET_FN u32 spread_high_bits(u32 word) { return (word >> 15 & 0x10001) * 0xffff; }
 
 // ---- Warp-wide matrix instructions
 
