@@ -64,10 +64,9 @@ def _fits(builder: Builder, chain: Chain) -> bool:
     """As in a segment, only layers with cheap slopes stream their weights."""
     layers = [builder.layout.layers[index] for index in chain]
     is_cheap = all(_activation_before(builder.layout, each) in PIECEWISE_LINEAR for each in layers)
-    is_resident = _weights_at(layers)[-1] <= builder.limits.shared_bytes
     if is_cheap:
         return len(chain) <= MOST_LAYERS
-    return len(chain) <= MOST_SMOOTH_LAYERS and is_resident
+    return len(chain) <= MOST_SMOOTH_LAYERS and not _ring(builder, layers)
 
 
 def _weights_at(layers: Sequence[Layer]) -> list[int]:
@@ -99,9 +98,9 @@ def plan_descent(builder: Builder, chain: Chain, ends: Sequence[Endpoint]) -> No
     arguments |= prefixed("source", source.arguments)
     if ring:
         arguments["panels"] = plan_packing(builder, ring)
-    definitions = [source.define("Source")]
+    definitions, starts_from_dy = [source.define("Source")], reads_dy(builder, chain)
     for i, (layer, target) in enumerate(zip(layers, targets, strict=True)):
-        is_new = i > 0 or reads_dy(builder, chain)
+        is_new = i > 0 or starts_from_dy
         stores = builder.job.dparams and is_new and ends[i].holds_gradient
         place = {"depth": ring.depth(layer)} if ring else {"weights_at": weights_at[i]}
         types = {"Target": f"Target{i}Endpoint"}
@@ -125,7 +124,7 @@ def plan_descent(builder: Builder, chain: Chain, ends: Sequence[Endpoint]) -> No
         has_ddparams=False,
         reverses=True,
         threads=THREADS,
-        reads_dy=reads_dy(builder, chain),
+        reads_dy=starts_from_dy,
         streams=bool(ring),
         takes_turns=True,
         **(ring.constants if ring else {}),

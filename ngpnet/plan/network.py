@@ -120,6 +120,7 @@ class _Network:
         self.remade_outputs = (
             {0} if remakes_first_output(builder, self.chains, groups[0]) else set()
         )
+        self.chain_of = {i: chain for chain in self.chains for i in self._summed_with(chain)}
 
         crossing = self.last_reader.keys() - {ENCODING}
         gradients = self._reserve_gradients((crossing | self.early_heads) - self.remade_gradients)
@@ -189,7 +190,6 @@ class _Network:
             reached.add(node)
             return self.boundaries[node] if is_first else self.boundaries[node].adding()
 
-        chain_of = {index: chain for chain in self.chains for index in self._summed_with(chain)}
         for group in reversed(self.groups):
             read = Run(layout, group.layers).inputs
             if group.shape:
@@ -197,7 +197,7 @@ class _Network:
                 plan_segment(builder, group, inputs, self.boundaries, self.heads, self.inline)
                 continue
             (index,) = group.layers
-            if chain := chain_of.get(index):
+            if chain := self.chain_of.get(index):
                 if index == chain[0]:
                     self._descend(chain)
                 continue
@@ -273,10 +273,10 @@ class _Network:
 
     def _lifetime(self, index: int) -> tuple[int, int]:
         """The group that first writes a layer's gradient, and the one that last reads it."""
-        written = len(self.groups) if index in self.early_heads else self.last_reader[index]
-        for chain in self.chains:
-            if any(written == self.group_of[link] for link in chain):
-                written = self.group_of[chain[0]]
+        written = len(self.groups)
+        if index not in self.early_heads:
+            reader = self.groups[self.last_reader[index]].layers[0]
+            written = self.group_of[self.chain_of[reader][0] if reader in self.chain_of else reader]
         if index not in self.wide:
             return written, self.group_of[index]
         readers = [

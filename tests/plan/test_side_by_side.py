@@ -10,7 +10,7 @@ from ngpnet.plan import plan_pass
 from ngpnet.plan.builder import constant
 from ngpnet.plan.request import FieldSpec, Pass
 from tests.field.cases import Case, grid, mlp
-from tests.plan.test_compiles import CARDS, SMOOTH_WIDE, VOLUME
+from tests.plan.test_compiles import CARDS, SMOOTH_WIDE, VOLUME, WIDE
 
 
 def backward_plan(case, architecture, dx=True, saved=False):
@@ -36,6 +36,7 @@ def neighbours(schedule):
     "case",
     [
         SMOOTH_WIDE,
+        Case("kinked_outside_a_chain", 300, None, mlp(256, 1), 256),
         Case("257_outputs", 3, None, mlp(256, 1, "Softplus"), 257),
         Case("131_inputs", 131, None, mlp(256, 1, "Softplus"), 1),
     ],
@@ -106,7 +107,8 @@ def test_the_join_runs_beside_the_binned_sums():
 
 @pytest.mark.parametrize("dx", [False, True])
 @pytest.mark.parametrize(
-    ("case", "expected"), [(VOLUME, [["ngpnet_sum_binned", "ngpnet_join"]]), (SMOOTH_WIDE, [])]
+    ("case", "expected"),
+    [(VOLUME, [["ngpnet_sum_binned", "ngpnet_join"]]), (WIDE, []), (SMOOTH_WIDE, [])],
 )
 def test_small_batches_and_other_cards_overlap_only_the_join(case, expected, dx):
     for schedule in backward_plan(case, 90, dx).small, backward_plan(case, 86, dx).large:
