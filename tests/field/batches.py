@@ -75,7 +75,8 @@ def random_batch(case, reference, n, *, draw=None, table_scale=1.0, active_level
         x[pending] = round_to(draw(rng, (len(pending), case.n_input_dims)), case.input_dtype)
         clearance = reference.kink_clearance(x[pending], params, noise, active_levels=active_levels)
         pending = pending[clearance < KINK_CLEARANCE]
-        if not len(pending):
+        is_hopeless = len(pending) == n > 1000
+        if is_hopeless or not len(pending):
             break
     assert not len(pending), "too many kinks for this precision: use a smaller network"
     dy = round_to(rng.normal(0.25, 1, (n, reference.n_output_dims)), case.output_dtype)

@@ -8,11 +8,13 @@ from ngpnet.config import parse_field
 from ngpnet.layout import build_layout
 from ngpnet.plan import plan_pass
 from ngpnet.plan.request import FieldSpec, Pass
+from tests.field.batches import random_batch
 from tests.field.cases import Case, formula, grid, mlp, over
 from tests.field.graphs import graph, layer
 from tests.field.subject import assert_same_bits
 from tests.plan.test_compiles import CARDS
 from tests.plan.test_side_by_side import backward_plan
+from tests.reference import ReferenceField
 
 RAGGED = graph(layer(217, "LeakyReLU"), layer(130, "ReLU"), layer(250, "ReLU"), layer(9), bias=True)
 SKIP = graph(
@@ -22,13 +24,16 @@ SKIP = graph(
     layer(144, "ReLU"),
     layer(3),
 )
+# bfloat16 keeps clear of only a few kinks.
+FEW_KINKS = graph(*[layer(144), layer(16, "ReLU"), layer(144)] * 2, layer(144), layer(3))
 KINKED = (
     Case("ragged", 39, None, RAGGED, card="sm_90"),
     Case("activated_output", 3, formula("Frequency"), mlp(240, 2, output="Sigmoid"), 4, "sm_86"),
     Case("thin_ends", 3, grid(), mlp(256, 2), 4, "sm_90"),
     Case("side_by_side", 3, None, mlp(144, 4), 4, "sm_90"),
     Case("skip", 20, None, SKIP, card="sm_90"),
-    Case("two_chains", 3, grid(), mlp(144, 8), 3, precision="bfloat16"),
+    Case("two_chains", 3, grid(), mlp(144, 8), 3),
+    Case("bfloat16", 3, grid(), FEW_KINKS, precision="bfloat16"),
 )
 SMOOTH = (
     Case("257_outputs", 131, None, mlp(256, 1, "Softplus", bias=True), 257, "sm_90"),
@@ -42,6 +47,11 @@ SMOOTH = (
 def test_kinked_chains_descend(case, architecture):
     launches = backward_plan(case, architecture).large.launches
     assert "ngpnet_descent" in [launch.kernel.name for launch in launches]
+
+
+@pytest.mark.parametrize("case", KINKED, ids=lambda case: case.name)
+def test_rows_can_be_drawn_for_cases_that_only_a_gpu_runs(case):
+    assert len(random_batch(case, ReferenceField(*case.config), 8).x) == 8
 
 
 def test_dx_alone_takes_one_kernel_from_dy():
