@@ -213,6 +213,15 @@ class Partials:
 
 
 @dataclass
+class Packing:
+    """The launch that cuts the weights of all kernels that stream them; see plan/panels.py."""
+
+    position: int = 0  # among the launches
+    blocks: int = 0
+    layers: list[str] = field(default_factory=list)  # their definitions
+
+
+@dataclass
 class Builder:
     spec: FieldSpec
     limits: DeviceLimits
@@ -222,6 +231,7 @@ class Builder:
     scratch: Scratch = field(default_factory=Scratch)
     launches: list[Launch] = field(default_factory=list)
     partials: list[Partials] = field(default_factory=list)
+    packing: Packing = field(default_factory=Packing)
     row_limits: list[int] = field(default_factory=list)  # that kernels set for a chunk
     layer_launches: Iterator[int] = field(default_factory=itertools.count)
     # For each head with a loss: a float for each warp, and their count, as if they were blocks.

@@ -123,16 +123,15 @@ def is_reversed(builder: Builder) -> bool:
 
 
 def hidden_boundary(
-    builder: Builder, layer: Layer, gradients: list[Argument], *, is_fused: bool, is_remade: bool
+    builder: Builder, layer: Layer, gradients: list[Argument], *, is_fused: bool, holds_values: bool
 ) -> Endpoint:
     """Follows `layer`, which `is_fused` if it goes back in a segment.
 
     The slope of a curved number takes much code, so that segment works it out, and not the readers.
-    One that `is_remade` has no array for its values.
     """
     applies_slope = is_reversed(builder) and not (is_fused and builder.job.is_curved)
     width = round_up(layer.n_out, 16)
-    arguments = {} if is_remade else _activations(builder, layer, width, saves_layers(builder))
+    arguments = _activations(builder, layer, width, saves_layers(builder)) if holds_values else {}
     if applies_slope:
         for member, size in slope_arrays(layer).items():
             arguments |= kept_array(builder, layer, member, size, saves_layers(builder))

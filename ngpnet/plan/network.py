@@ -27,6 +27,7 @@ from ngpnet.plan.remade import (
     remade_gradients,
     remade_output,
     remakes_first_output,
+    summing_sweep,
 )
 from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.segments import (
@@ -120,8 +121,10 @@ class _Network:
         self.remade_outputs = (
             {0} if remakes_first_output(builder, self.chains, groups[0]) else set()
         )
+        self.summing = summing_sweep(builder, self.chains, groups[0])
         self.chain_of = {i: chain for chain in self.chains for i in self._summed_with(chain)}
 
+        unstored = self.remade_outputs | ({len(layout.layers) - 2} if self.summing else set())
         crossing = self.last_reader.keys() - {ENCODING}
         gradients = self._reserve_gradients((crossing | self.early_heads) - self.remade_gradients)
         self.boundaries = {ENCODING: source} | {
@@ -130,7 +133,7 @@ class _Network:
                 layout.layers[index],
                 gradients.get(index, []),
                 is_fused=index not in self.wide,
-                is_remade=index in self.remade_outputs,
+                holds_values=index not in unstored,
             )
             for index in sorted(crossing)
         }
@@ -141,6 +144,9 @@ class _Network:
 
     def forward(self) -> None:
         builder, job = self.builder, self.builder.job
+        if self.summing:
+            ends = self.boundaries, self.heads
+            return plan_segment(builder, self.summing, self.boundaries, *ends, self.inline)
         boundaries = {} if self.boundaries[ENCODING].is_complete else self.boundaries
         if job.turn:
             storing = builder.doing(replace(job, result=Binding.Y, upstream="None"))
@@ -221,6 +227,8 @@ class _Network:
         ends = {index: self._own(index) for index in self._summed_with(chain)}
         for index in self.remade_gradients.intersection(chain):
             ends[index] = remade_gradient(builder, layers[index + 1], ends[index + 1], ends[index])
+        if self.summing:
+            ends.pop(len(layers) - 1, None)
         plan_weight_gradients(
             builder, [(layers[index], own) for index, own in ends.items()], inputs
         )
@@ -260,16 +268,23 @@ class _Network:
         for index in sorted(layers, key=lambda index: (-lifetimes[index][0], index)):
             width = padded_width(self.layout, index)
             for i, owner in enumerate(latest):
-                if (
-                    lifetimes[owner][1] > lifetimes[index][0]
-                    and padded_width(self.layout, owner) == width
-                ):
+                is_free = self._is_read_before(owner, lifetimes[index][0])
+                if is_free and padded_width(self.layout, owner) == width:
                     arrays[index], latest[i] = arrays[owner], index
                     break
             else:
                 arrays[index] = layer_gradients(self.builder, self.layout.layers[index])
                 latest.append(index)
         return arrays
+
+    def _is_read_before(self, index: int, writer: int) -> bool:
+        """Whether a layer's gradient has been read by the time that a group writes another.
+
+        In a segment, each warp starts with its own rows of the last layer's.
+        """
+        reader = self._lifetime(index)[1]
+        is_first_read = index not in self.wide and index == self.groups[reader].layers[-1]
+        return reader > writer or (reader == writer and is_first_read)
 
     def _lifetime(self, index: int) -> tuple[int, int]:
         """The group that first writes a layer's gradient, and the one that last reads it."""

@@ -1,4 +1,4 @@
-"""Cuts the weights of a kernel that streams them into panels; see network/streamed_layers.cuh."""
+"""Cuts the weights of kernels that stream them into panels; see network/streamed_layers.cuh."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from itertools import accumulate
 from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Builder
 from ngpnet.plan.layers import describe_layer, padded
-from ngpnet.plan.program import Argument, Binding, Blocks
+from ngpnet.plan.program import Argument, Binding, Blocks, Launch
 from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
 from ngpnet.plan.wiring import pieces
 from ngpnet.rounding import divide_up, floor_power_of_two
 
 RINGS = ((6, 64), (8, 32), (4, 32))  # buffers, and the least depth of a panel; the best first
-THREADS = 256
+THREADS = 512
 
 
 @dataclass(frozen=True)
@@ -60,30 +60,40 @@ def rings_for(layers: Sequence[Layer], at: int, *, reverses: bool = False) -> li
 
 
 def plan_packing(builder: Builder, ring: Ring) -> Argument:
-    """Returns where the panels lie."""
-    *firsts, count = ring.firsts
+    """Returns where the panels lie. The launch that precedes the first ring's kernel makes all."""
+    packing, (*firsts, count) = builder.packing, ring.firsts
     packed = builder.scratch.floats(count * ring.panel_bytes // 4)
-    names = [f"Layer{i}" for i in range(len(firsts))]
-    definitions = [
-        describe_layer(name, layer, pieces(layer), first_panel=first, depth=ring.depth(layer))
-        for name, layer, first in zip(names, ring.layers, firsts, strict=True)
-    ]
+    if not packing.layers:
+        packing.position = len(builder.launches)
+    for layer, first in zip(ring.layers, firsts, strict=True):
+        definition = describe_layer(
+            f"Layer{len(packing.layers)}",
+            layer,
+            pieces(layer),
+            reverses=ring.reverses,
+            depth=ring.depth(layer),
+            first_block=packing.blocks + first,
+            panels_at=packed.offset + first * ring.panel_bytes,
+            panel_bytes=ring.panel_bytes,
+        )
+        packing.layers.append(definition)
+    packing.blocks += count
+    builder.launches[packing.position : packing.position + 1] = [_launch(builder)]
+    return packed
+
+
+def _launch(builder: Builder) -> Launch:
+    layers = builder.packing.layers
     types = {
         "Type": builder.type_name,
         "Param": TYPE_NAMES[builder.spec.param_dtype],
-        "Layers": f"List<{', '.join(names)}>",
+        "Layers": f"List<{', '.join(f'Layer{i}' for i in range(len(layers)))}>",
     }
-    config = struct(
-        "Config", types, threads=THREADS, panel_bytes=ring.panel_bytes, reverses=ring.reverses
+    return make_launch(
+        "network/pack_panels",
+        "PackPanels",
+        "\n".join([*layers, struct("Config", types, threads=THREADS)]),
+        {"params": Argument(Binding.PARAMS), "scratch": Argument(Binding.SCRATCH)},
+        threads=THREADS,
+        blocks=Blocks(fixed=builder.packing.blocks),
     )
-    builder.launches.append(
-        make_launch(
-            "network/pack_panels",
-            "PackPanels",
-            "\n".join([*definitions, config]),
-            {"params": Argument(Binding.PARAMS), "panels": packed},
-            threads=THREADS,
-            blocks=Blocks(fixed=count),
-        )
-    )
-    return packed

@@ -1,4 +1,7 @@
-"""Operands that a weight gradient makes again, and no kernel stores; see network/remade.cuh."""
+"""Wide arrays beside thin layers, which no kernel need store.
+
+A weight gradient makes them again (network/remade.cuh), or takes them as they are made.
+"""
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
@@ -6,6 +9,7 @@ from ngpnet.plan.builder import Arguments, Builder, prefixed
 from ngpnet.plan.descents import Chain
 from ngpnet.plan.layers import Endpoint, activation_constants, describe_layer, padded
 from ngpnet.plan.program import Argument, Binding
+from ngpnet.plan.saved import goes_layer_by_layer
 from ngpnet.plan.segments import LayerGroup, Mode, fit_segment
 from ngpnet.plan.source import TYPE_NAMES
 from ngpnet.plan.wiring import Run, pieces
@@ -28,6 +32,23 @@ def remakes_first_output(builder: Builder, chains: list[Chain], first: LayerGrou
     is_chain = pair.is_whole_input(ENCODING, 0) and pair.feeds_next(0)
     is_fused = fit_segment(builder, pair.indices, Mode(encodes=first.mode.encodes))
     return is_chain and bool(is_fused) and padded(pair.layers[0])[0] <= THIN_INPUTS
+
+
+def summing_sweep(builder: Builder, chains: list[Chain], first: LayerGroup) -> LayerGroup | None:
+    """The whole way forward as one segment that also sums a thin last layer's weight gradient.
+
+    That takes a loss. A backward must have the same bits with `saved`, which leaves no such sweep.
+    """
+    indices = tuple(range(len(builder.layout.layers)))
+    has_loss = builder.job.upstream == "Loss"
+    is_thin = has_loss and len(indices) - 2 in remade_gradients(builder, chains)
+    if not (
+        is_thin and builder.has_wgmma and goes_layer_by_layer(builder.layout, builder.precision)
+    ):
+        return None
+    mode = Mode(encodes=first.mode.encodes, sums_last=True)
+    shape = fit_segment(builder, indices, mode)
+    return LayerGroup(indices, mode, shape) if shape else None
 
 
 def remade_output(builder: Builder, thin: Layer, source: Endpoint) -> Endpoint:

@@ -31,6 +31,8 @@ SPILLED_REGISTERS = 8  # a few spills cost less than another segment
 SPARED_REGISTERS = 7  # but loading ahead is not worth any
 WEIGHT_REGISTERS, GRID_REGISTERS = 8, 16  # without wgmma
 MOST_TEAMS = 6
+MOST_SUMMING_TEAMS = 3  # on the way forward, where a ring may have most of the barriers
+THIN_COLUMNS = 64 + 16  # of a team's rows, for that sum
 MOST_INPUTS = 4
 MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that can spill
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
@@ -48,6 +50,7 @@ class Mode:
     encodes: bool = False
     wants_dparams: bool = False
     reverses: bool = False
+    sums_last: bool = False  # on the way forward; see network/thin_gradient.cuh
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     sums += sum(2 * divide_up(padded(layer)[1] // 8, team_warps) for layer in biased)
 
     threads, registers = 32 * team_warps, sums + _working_registers(builder, run, mode, is_smooth)
+    registers += padded(layers[-1])[0] // 8 if mode.sums_last else 0
     input_registers = sum(inputs) * builder.type_bytes // 8
     # A team that has the multiprocessor to itself has no other to hide its loads.
     is_alone = builder.has_wgmma and 2 * threads * registers > REGISTERS
@@ -148,7 +152,8 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     registers = min(registers, MOST_REGISTERS)
 
     whole = all(split == 16 * team_warps for split, _ in sides)
-    most_teams = min(MOST_TEAMS, REGISTERS // (threads * round_up(registers, 8)))
+    most_teams = MOST_SUMMING_TEAMS if mode.sums_last else MOST_TEAMS
+    most_teams = min(most_teams, REGISTERS // (threads * round_up(registers, 8)))
     # Few teams stream, so a smooth activation would leave the tensor cores idle.
     may_stream = not (is_scaled or is_smooth) and _may_stream(builder, run)
     may_stage = (
@@ -214,6 +219,8 @@ def _place(builder: Builder, run: Run, mode: Mode, rows: int, ring: Ring | None)
         return at
 
     encoded_at = matrix(mode.encodes, run.layout.encoding.width)
+    if mode.sums_last:  # by then the encoding has left the same room
+        team_bytes = max(team_bytes, rows * THIN_COLUMNS * builder.type_bytes)
     places: list[dict[str, int]] = []
     holds_signs, activated = False, _activated(builder, run, mode)
     keep_slopes = {index for index in activated if mode.reverses and _is_smooth(run, index)}
@@ -296,6 +303,9 @@ def plan_segment(
         )
     if mode.wants_dparams:
         arguments |= reserve_partials(builder, run.layers, blocks)
+    if mode.sums_last:
+        teams = replace(blocks, per_group=shape.teams, most=shape.teams * blocks.most)
+        arguments |= reserve_partials(builder, run.layers[-1:], teams)
     if encoding:
         definitions.append(encoding.definitions)
         arguments |= prefixed("encoder", encoding.arguments)
@@ -324,6 +334,7 @@ def plan_segment(
         encodes=mode.encodes,
         wants_dparams=mode.wants_dparams,
         reverses=mode.reverses,
+        sums_last=mode.sums_last,
         loads_ahead=shape.loads_ahead,
         fetches_ahead=may_fetch_ahead and head_widths == {16},
         threads=threads,
@@ -332,7 +343,7 @@ def plan_segment(
         x_at=shape.places.x_at,
         teams_at=shape.places.teams_at,
         team_bytes=shape.places.team_bytes,
-        partial_floats=partials_at[-1],
+        partial_floats=partial_floats(run.layers[-1]) if mode.sums_last else partials_at[-1],
         stages_early=stages_early,
         streams=bool(ring),
         takes_turns=any(index in boundaries for index in run.readers.keys() & run.indices),

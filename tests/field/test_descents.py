@@ -116,3 +116,11 @@ def test_teams_without_rows_keep_step_and_write_nothing(subject, limit):
         assert not results["dparams"].any()
     assert (dx[limit:].view(np.int32) == -1).all()
     assert_same_bits({"dx": dx[:limit]}, {"dx": subject.backward(batch, ("dx",))["dx"][:limit]})
+
+
+@pytest.mark.parametrize("depth", [4, 8])
+def test_one_launch_packs_the_weights_for_both_ways(depth):
+    launches = backward_plan(Case("wide", 3, None, mlp(256, depth), 4), 90).large.launches
+    names = [launch.kernel.name for launch in launches]
+    assert names.count("ngpnet_pack_panels") == 1
+    assert names[0] == "ngpnet_pack_panels"

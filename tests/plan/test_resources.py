@@ -86,3 +86,9 @@ def test_a_block_has_sums_for_a_whole_run_of_entries(features):
         int(re.search(rf"{x} = (\d+);", source)[1]) for x in ("run_bits", "capacity")
     )
     assert features << run_bits <= groups * max(features, 4)
+
+
+def test_segments_write_gradients_in_place_so_that_a_million_rows_are_one_chunk():
+    layout = build_layout(parse_field(2, 3, formula("OneBlob", n_bins=64), mlp(128, 5)))
+    spec = FieldSpec(layout, "float16", "float32", "float32")
+    assert plan_pass(spec, CARDS["sm_90"], Pass("backward", dparams=True)).large.chunk_rows == 2**20

@@ -68,12 +68,14 @@ template <class Config> struct Head {
   }
 
   template <int N>
-  NGPNET_FN void put(Rows rows, int first_column, const Jet<Sums<N>, parts>& z, const Fetched<N>& fetched) {
+  NGPNET_FN Jet<Sums<N>, parts> put(Rows rows, int first_column, const Jet<Sums<N>, parts>& z,
+                                    const Fetched<N>& fetched) {
     const Jet<Sums<N>, parts> gradient = apply(rows, first_column, z, fetched);
     if constexpr (Config::stores_gradients) {
       NGPNET_UNROLL
       for (int part = 0; part < parts; ++part) gradients[part].store(rows, first_column, gradient[part], {});
     }
+    return gradient;
   }
 
   // Called once, by every warp.

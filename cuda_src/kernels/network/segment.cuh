@@ -15,7 +15,7 @@
 #include "kernels/network/segment_input.cuh"
 #include "kernels/network/streamed_layers.cuh"
 #include "kernels/network/sweeps.cuh"
-#include "tile/weight_gradient.cuh"
+#include "kernels/network/thin_gradient.cuh"
 
 namespace ngpnet {
 
@@ -44,7 +44,7 @@ template <class Config> struct Segment {
   typename Config::Encoder encoder;  // if `Config::encodes`, which makes the encoding the only input
   Tuple<InputBoundary, n_inputs> inputs;
   Tuple<Exits, n_layers> exits;
-  float* partials;  // [blocks][Config::partial_floats]
+  float* partials;  // [blocks][Config::partial_floats], or if it `Config::sums_last` [blocks][teams][the same]
   u32* found_inf;
 
   // If it `Config::stages_early`. What precedes a pass may write the weights, but no earlier kernel of the pass does.
@@ -88,6 +88,7 @@ template <class Config> struct Segment {
     const Team team = {};
     Choose<Config::streams, StreamedLayers<Config>, ResidentLayers<Config>> layers = {};
     Gradients gradients = {};
+    Choose<Config::sums_last, ThinGradient<T, Layer<n_layers - 1>>, Absent> last = {};
     RunningExponent<T> running[n_layers] = {};  // for each layer that has a scale of its own
     // Of the tile at hand:
     Rows rows = {};
@@ -115,7 +116,7 @@ template <class Config> struct Segment {
       for (; first - lead < n; first += step) {
         rows = rows_at(first);
         // The last tile's products may still be reading the team's matrices.
-        if constexpr (Config::wants_dparams) team.sync();
+        if constexpr (Config::wants_dparams || Config::sums_last) team.sync();
         else sync_warp();
         if constexpr (Config::encodes) encode(next_x);
         else take_inputs(Config::loads_ahead ? next_inputs : load_inputs(rows));
@@ -129,6 +130,9 @@ template <class Config> struct Segment {
       }
       if constexpr (Config::streams) layers.finish();
       if constexpr (Config::wants_dparams) store_gradients();
+      if constexpr (Config::sums_last)
+        last.store(team, kernel.partials + (block_index() * teams + team.index) * Config::partial_floats,
+                   kernel.found_inf);
       for_each_index<n_layers>([&](auto index) {
         constexpr int L = decltype(index)::value;
         if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.template finish<Config::threads>();
@@ -236,7 +240,11 @@ template <class Config> struct Segment {
     template <int L> NGPNET_FN void put(const Floats<Layer<L>::out>& z) {
       if constexpr (stores_late<L>) kernel.exits.template at<L>().boundary.keep(rows, 0, z);
       else if constexpr (Layer<L>::has_boundary) kernel.exits.template at<L>().boundary.put(rows, 0, z);
-      if constexpr (Layer<L>::has_head) kernel.exits.template at<L>().head.put(rows, 0, z, upstream<L>());
+      if constexpr (Layer<L>::has_head) {
+        const auto d = kernel.exits.template at<L>().head.put(rows, 0, z, upstream<L>());
+        if constexpr (Config::sums_last && L == n_layers - 1)
+          last.add(team, d[0], this->template output<L - 1>()[0], team_memory(0), exchange() + 32);
+      }
     }
 
     // A team that streams spreads its stores over the next layer's panels, where the products hide them.

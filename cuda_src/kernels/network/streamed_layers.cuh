@@ -60,7 +60,7 @@ template <class Config> struct StreamedLayers {
 
  private:
   static NGPNET_FN char* buffer(u32 i) { return shared_memory() + Config::buffers_at + i % n_buffers * panel_bytes; }
-  // In the words for reductions, of which a kernel that streams makes none.
+  // In the words for the block's reductions, of which a kernel that streams makes none.
   static NGPNET_FN u64* arrivals(u32 i) { return reinterpret_cast<u64*>(shared_memory()) + i % n_buffers; }
   template <class This> static NGPNET_FN float* bias() {
     return reinterpret_cast<float*>(shared_memory() + This::bias_at);
@@ -71,19 +71,21 @@ template <class Config> struct StreamedLayers {
   }
   static NGPNET_FN void await(u32 i) { wait_for_copy(arrivals(i), i / n_buffers); }
 
-  // Each buffer has a barrier of its own, and after those each team.
+  // Each buffer has a barrier of its own, and so has each team's turn. The lowest numbers are left to `WarpTeam`.
   static_assert(n_buffers + teams < 16);
+  static NGPNET_FN int buffer_barrier(u32 i) { return 15 - i % n_buffers; }
+  static NGPNET_FN int turn_barrier(int team) { return 15 - n_buffers - team; }
   NGPNET_FN void take_turn() const {
-    if constexpr (Config::takes_turns) sync_group(1 + n_buffers + team, 2 * team_threads);
+    if constexpr (Config::takes_turns) sync_group(turn_barrier(team), 2 * team_threads);
   }
   NGPNET_FN void pass_turn() const {
-    if constexpr (Config::takes_turns) pass_group(1 + n_buffers + (refills() ? 0 : team + 1), 2 * team_threads);
+    if constexpr (Config::takes_turns) pass_group(turn_barrier(refills() ? 0 : team + 1), 2 * team_threads);
   }
   NGPNET_FN bool refills() const { return team == teams - 1; }
 
   NGPNET_FN void release(u32 i) const {
-    if (refills()) sync_group(1 + i % n_buffers, threads), fetch(i + n_buffers);
-    else pass_group(1 + i % n_buffers, threads);
+    if (refills()) sync_group(buffer_barrier(i), threads), fetch(i + n_buffers);
+    else pass_group(buffer_barrier(i), threads);
   }
 
   template <int L, class Meanwhile>
