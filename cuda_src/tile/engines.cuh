@@ -229,7 +229,11 @@ template <class T> struct WarpgroupEngine {
 
   // Covers N columns with instructions of the widths that exist: visit(width, first column / 8).
   template <int N, int First = 0, class Visit> static NGPNET_FN void for_each_piece(const Visit& visit) {
-    constexpr int left = N - First, width = left >= 128 ? 128 : left >= 64 ? 64 : left >= 32 ? 32 : 16;
+    constexpr int left = N - First, width = left >= 256   ? 256
+                                            : left >= 128 ? 128
+                                            : left >= 64  ? 64
+                                            : left >= 32  ? 32
+                                                          : 16;
     visit(Index<width>(), First / 8);
     if constexpr (width < left) for_each_piece<N, First + width>(visit);
   }

@@ -331,12 +331,18 @@ NGPNET_FN u64 matrix_descriptor(const void* first, u32 summed_stride, u32 other_
 #define NGPNET_SUMS_16(i) NGPNET_SUMS_8(i), NGPNET_SUMS_8(i + 8)
 #define NGPNET_SUMS_32(i) NGPNET_SUMS_16(i), NGPNET_SUMS_16(i + 16)
 #define NGPNET_SUMS_64(i) NGPNET_SUMS_32(i), NGPNET_SUMS_32(i + 32)
+#define NGPNET_SUMS_128(i) NGPNET_SUMS_64(i), NGPNET_SUMS_64(i + 64)
 #define NGPNET_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NGPNET_LIST_16 NGPNET_LIST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NGPNET_LIST_32 NGPNET_LIST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NGPNET_LIST_64                                                                                    \
   NGPNET_LIST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
                  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NGPNET_LIST_128                                                                                              \
+  NGPNET_LIST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"   \
+                 ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100"       \
+                 ", %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116"  \
+                 ", %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define NGPNET_WGMMA_OF(type, n, count, operands, ...)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NGPNET_LIST_##count "}, " operands \
                : NGPNET_SUMS_##count(0) : __VA_ARGS__)
@@ -344,7 +350,7 @@ NGPNET_FN u64 matrix_descriptor(const void* first, u32 summed_stride, u32 other_
   if constexpr (N == n && is_half<T>) NGPNET_WGMMA_OF("f16", n, count, operands, __VA_ARGS__); \
   if constexpr (N == n && !is_half<T>) NGPNET_WGMMA_OF("bf16", n, count, operands, __VA_ARGS__)
 
-// s[64xN] (+)= a[64x16] b[16xN], for N of 16, 32, 64 or 128. Each warp holds 16 rows of `s` and
+// s[64xN] (+)= a[64x16] b[16xN], for N a power of two from 16 to 256. Each warp holds 16 rows of `s` and
 // `a`, as for `warp_mma`. The 16-byte rows of b's matrices run along the summed dimension, or with
 // `Transpose` along N.
 template <class T, int N, bool Transpose, bool Add> NGPNET_FN void warpgroup_mma(float* s, const u32 (&a)[4], u64 b) {
@@ -353,6 +359,7 @@ template <class T, int N, bool Transpose, bool Add> NGPNET_FN void warpgroup_mma
   NGPNET_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;", NGPNET_INPUTS);
   NGPNET_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", NGPNET_INPUTS);
   NGPNET_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;", NGPNET_INPUTS);
+  NGPNET_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134;", NGPNET_INPUTS);
 #undef NGPNET_INPUTS
 }
 
@@ -362,6 +369,7 @@ template <class T, int N> NGPNET_FN void warpgroup_mma_transposed(float* s, u64 
   NGPNET_WGMMA(32, 16, "%16, %17, 1, 1, 1, 1, 1;", "l"(a), "l"(b));
   NGPNET_WGMMA(64, 32, "%32, %33, 1, 1, 1, 1, 1;", "l"(a), "l"(b));
   NGPNET_WGMMA(128, 64, "%64, %65, 1, 1, 1, 1, 1;", "l"(a), "l"(b));
+  NGPNET_WGMMA(256, 128, "%128, %129, 1, 1, 1, 1, 1;", "l"(a), "l"(b));
 }
 
 }  // namespace ngpnet

@@ -59,7 +59,7 @@ template <class T> struct RunningExponent {
 
   // Gives the sums their true values. A step that applies gradients as they are finished must know
   // beforehand if any is not finite, and whatever spoils a table's has spoilt these first. So this sets
-  // `*found_inf`, if that is not null, for a sum that is not finite or too large for an optimizer to square.
+  // `*found_inf`, if that is not null, for a sum that is not finite, or so large that later ones might not be.
   template <class Gradients> NGPNET_FN void settle(Gradients& gradients, u32* found_inf) const {
     const float factor = power_of_two(value);
     u32 largest = bits_of(factor);

@@ -40,11 +40,10 @@ def summing_sweep(builder: Builder, chains: list[Chain], first: LayerGroup) -> L
     That takes a loss. A backward must have the same bits with `saved`, which leaves no such sweep.
     """
     indices = tuple(range(len(builder.layout.layers)))
-    has_loss = builder.job.upstream == "Loss"
-    is_thin = has_loss and len(indices) - 2 in remade_gradients(builder, chains)
-    if not (
-        is_thin and builder.has_wgmma and goes_layer_by_layer(builder.layout, builder.precision)
-    ):
+    is_thin = len(indices) - 2 in remade_gradients(builder, chains)
+    is_wide = goes_layer_by_layer(builder.layout, builder.precision)
+    would_spill = builder.limits.architecture > 90
+    if builder.job.upstream != "Loss" or not (is_thin and is_wide) or would_spill:
         return None
     mode = Mode(encodes=first.mode.encodes, sums_last=True)
     shape = fit_segment(builder, indices, mode)

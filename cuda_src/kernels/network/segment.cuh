@@ -88,7 +88,7 @@ template <class Config> struct Segment {
     const Team team = {};
     Choose<Config::streams, StreamedLayers<Config>, ResidentLayers<Config>> layers = {};
     Gradients gradients = {};
-    Choose<Config::sums_last, ThinGradient<T, Layer<n_layers - 1>>, Absent> last = {};
+    Choose<Config::sums_last, ThinGradient<Engine, Layer<n_layers - 1>>, Absent> last = {};
     RunningExponent<T> running[n_layers] = {};  // for each layer that has a scale of its own
     // Of the tile at hand:
     Rows rows = {};

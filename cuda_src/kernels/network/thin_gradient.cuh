@@ -9,14 +9,15 @@
 
 namespace ngpnet {
 
-template <class T, class Layer> struct ThinGradient {
+template <class Engine, class Layer> struct ThinGradient {
+  using T = typename Engine::Type;
   using Team = WarpTeam<group_width / warp_rows>;
   static constexpr int n_groups = divide_up(int(Layer::in), group_width);
   template <int G> static constexpr int width = least(group_width, Layer::in - G * group_width);
   // Unlike wgmma, these short products do not queue behind another team's long ones.
   template <int G>
-  using Group = WeightGradient<WarpEngine<T, true>, Team::warps, Layer::out, width<G>, true,
-                               (G == 0 && Layer::bias_offset >= 0)>;
+  using Group =
+      WeightGradient<WarpEngine<T, true>, Team::warps, Layer::out, width<G>, true, (G == 0 && Layer::bias_offset >= 0)>;
 
   Tuple<Group, n_groups> groups;
   RunningExponent<T> running;
@@ -32,7 +33,8 @@ template <class T, class Layer> struct ThinGradient {
       constexpr int G = decltype(index)::value;
       const Matrix<T, width<G>> input = {room};
       if (G > 0) team.sync();
-      input.from_row(team.warp * warp_rows).template store<true>(columns_of<G * group_width, width<G>>(a));
+      input.from_row(team.warp * warp_rows)
+          .template store<Engine::stores_matrices>(columns_of<G * group_width, width<G>>(a));
       team.sync();
       groups.template at<G>().add(team.warp, gradient, input);
       groups.template at<G>().add_bias(team.warp, gradient);

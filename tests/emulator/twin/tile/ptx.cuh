@@ -207,12 +207,12 @@ NGPNET_FN u64 matrix_descriptor(const void* first, u32 summed_stride, u32 other_
 
 template <class T, int N, bool Transpose, bool Add>
 NGPNET_FN void warpgroup_mma(float* s, const u32 (&a)[4], u64 b, NGPNET_CALLER) {
-  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128 || N == 256);
   emulator::warpgroup_mma({format_of<T>, N, Add, false, Transpose, s, a, 0, b}, {file, line});
 }
 
 template <class T, int N> NGPNET_FN void warpgroup_mma_transposed(float* s, u64 a, u64 b, NGPNET_CALLER) {
-  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128 || N == 256);
   emulator::warpgroup_mma({format_of<T>, N, true, true, true, s, nullptr, a, b}, {file, line});
 }
 
