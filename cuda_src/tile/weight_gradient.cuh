@@ -1,50 +1,13 @@
 // The gradient of a weight matrix: the sum over rows of (output gradient)^T (input).
 //
-// A *team* of 4 or 8 warps puts its rows of both in shared memory. Each warp then owns 16 rows of
+// A team puts its rows of both in shared memory. Each warp then owns 16 rows of
 // the result, and keeps them in registers for as long as the kernel runs.
 #pragma once
 
 #include "tile/engines.cuh"
-#include "tile/row_scale.cuh"
+#include "tile/teams.cuh"
 
 namespace ngpnet {
-
-template <int Warps> struct WarpTeam {
-  static constexpr int warps = Warps, threads = 32 * Warps, rows = warp_rows * Warps;
-  int index, warp;
-
-  // Going through a shuffle tells the compiler that a warp's lanes agree.
-  NGPNET_FN WarpTeam() : WarpTeam(shuffle(thread_index() / 32, 0)) {}
-
-  // The warp's rows of the team's tile at `first`. Kernels that pass wide rows to each other take turns to go
-  // `backwards`, so that each starts with what is still in L2.
-  NGPNET_FN Rows rows_at(int first, int n, bool backwards) const {
-    return {(backwards && first < n ? round_up(n, rows) - rows - first : first) + warp * warp_rows, n};
-  }
-
-  NGPNET_FN void sync() const { sync_group(1 + index, threads); }
-
-  // The greatest of the team's row exponents. It is a barrier, and `exchange` (an int for each warp
-  // of the block) may be used again after the next one.
-  template <class T> NGPNET_FN int greatest_exponent(RowScale scale, int* exchange) const {
-    if constexpr (!is_half<T>) {
-      sync();
-      return 0;
-    } else {
-      const u32 own = warp_max(u32(greatest(scale.at[0], scale.at[1]) - lowest_exponent));
-      if (lane_index() == 0) exchange[index * Warps + warp] = int(own) + lowest_exponent;
-      sync();
-      const auto all = reinterpret_cast<const Vector<int, Warps>*>(exchange)[index];
-      int most = all[0];
-      NGPNET_UNROLL
-      for (int w = 1; w < Warps; ++w) most = greatest(most, all[w]);
-      return most;
-    }
-  }
-
- private:
-  NGPNET_FN explicit WarpTeam(int warp_in_block) : index(warp_in_block / Warps), warp(warp_in_block % Warps) {}
-};
 
 // All of a team's sums share one exponent, the greatest of any row so far.
 template <class T> struct RunningExponent {

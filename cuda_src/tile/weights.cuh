@@ -60,6 +60,14 @@ NGPNET_FN void stage_weights(Matrix<T, Columns> to, const P* params, int first_r
   }
 }
 
+// Likewise, the piece for a product that sums `Summed` columns and makes `Made`, on the way forward or back.
+template <class Layer, bool Reverses, int Summed, int Made, int Threads, class T, class P>
+NGPNET_FN void stage_piece(Matrix<T, Reverses ? Made : Summed> to, const P* params, int first_summed, int first_made,
+                           float factor = 1.f) {
+  if constexpr (Reverses) stage_weights<Layer, Summed, Threads>(to, params, first_summed, first_made, factor);
+  else stage_weights<Layer, Made, Threads>(to, params, first_made, first_summed, factor);
+}
+
 // The exponent that fits a layer's tangent weights and biases into T. They can have any size.
 template <class Layer, class T, int Threads>
 NGPNET_FN int tangent_exponent(const float* ddparams, void* exchange, int weights_at = Layer::weight_offset,

@@ -8,7 +8,7 @@
 #include "kernels/network/head.cuh"
 #include "kernels/network/resident_layers.cuh"
 #include "kernels/network/streamed_layers.cuh"
-#include "tile/weight_gradient.cuh"
+#include "tile/teams.cuh"
 
 namespace ngpnet {
 
@@ -29,20 +29,17 @@ template <class Config> struct Descent {
 
   NGPNET_FN void run() {
     const WarpTeam<4> team;
-    const int n = batch.size(), step = block_count() * Config::threads / 2;
-    int first = (team.index * block_count() + block_index()) * tile_rows;
-    if (first < n) prefetch(team.rows_at(first, n, backwards));
+    TeamTiles<WarpTeam<4>, Config::threads, Config::streams> tiles = {team, batch.size(), backwards};
+    if (tiles.has_rows()) prefetch(tiles.rows());
     Layers layers = {};
     if constexpr (Config::streams) layers.stage(params, panels);
     else layers.stage(params, nullptr, nullptr);
 
-    // Streaming takes the whole block, so a team without rows goes through the motions while the first has some.
-    const int lead = Config::streams ? team.index * block_count() * tile_rows : 0;
-    for (; first - lead < n; first += step) {
-      const Rows rows = team.rows_at(first, n, backwards);
+    for (; tiles.goes_on(); tiles.advance()) {
+      const Rows rows = tiles.rows();
       const Gradient<Layer<0>::out> d = first_gradient(rows);
       if constexpr (!Target<0>::keeps_signs) targets.template at<0>().prefetch_kept(rows);
-      back<0>(layers, rows, team.rows_at(first + step, n, backwards), d);
+      back<0>(layers, rows, tiles.rows(1), d);
     }
     if constexpr (Config::streams) layers.finish();
   }
@@ -97,29 +94,25 @@ template <class Config> struct Descent {
   template <int L>
   NGPNET_FN Sums<Layer<L>::in> product(Layers& layers, Rows rows, const Gradient<Layer<L>::out>& d) const {
     if constexpr (Config::streams) {
-      return layers.template multiply<L>(d.values, [&](auto panel, auto n_panels) {
-        this->template store_share<L, decltype(panel)::value, decltype(n_panels)::value>(rows, d);
-      });
+      return layers.template multiply<L>(d.values, [&](auto share) { this->template store<L>(rows, d, share); });
     } else {
       Jet<Sums<Layer<L>::in>, 1> p;
       layers.template start_reverse<L>(p, {d.values}, {});
-      store_share<L, 0, 1>(rows, d);
+      store<L>(rows, d, ColumnShare<0, 1>());
       Engine::template wait<0>(p[0]);
       return p[0];
     }
   }
 
   // For the layer's weight gradient.
-  template <int L, int Share, int Shares>
-  NGPNET_FN void store_share(Rows rows, const Gradient<Layer<L>::out>& d) const {
-    constexpr int runs = Layer<L>::out / 16, first = Share * runs / Shares * 16, end = (Share + 1) * runs / Shares * 16;
+  template <int L, class Share> NGPNET_FN void store(Rows rows, const Gradient<Layer<L>::out>& d, Share share) const {
     if constexpr (Layer<L>::stores_gradient) {
       const auto& to = [&]() -> const auto& {
         if constexpr (L == 0) return source.gradients[0];
         else return targets.template at<L - 1>().gradients[0];
       }();
-      if constexpr (Share == 0) to.store_scale(rows, d.scale);
-      if constexpr (end > first) to.array.store(rows, first, columns_of<first, end - first>(d.values));
+      if constexpr (Share::is_first) to.store_scale(rows, d.scale);
+      share.of(d.values, [&](int first, const auto& columns) { to.array.store(rows, first, columns); });
     }
   }
 };

@@ -10,7 +10,7 @@
 
 #include "kernels/network/head.cuh"
 #include "tile/split_products.cuh"
-#include "tile/weight_gradient.cuh"
+#include "tile/teams.cuh"
 
 namespace ngpnet {
 
@@ -21,9 +21,7 @@ template <class T, int N, bool Transpose> struct PlainWeights {
 
   template <class Layer, int Threads, class P>
   NGPNET_FN void stage(const P* params, int first_made, int first_summed, float factor) const {
-    if constexpr (Transpose)
-      stage_weights<Layer, group_width, Threads>(matrix, params, first_summed, first_made, factor);
-    else stage_weights<Layer, N, Threads>(matrix, params, first_made, first_summed, factor);
+    stage_piece<Layer, Transpose, group_width, N, Threads>(matrix, params, first_summed, first_made, factor);
   }
 
   template <class Engine> NGPNET_FN void multiply(Sums<N>& sums, const Operand<T, group_width>& x) const {

@@ -67,6 +67,7 @@ template <class Config> struct Head {
     put(rows, first_column, z, fetch<N>(rows, first_column));
   }
 
+  // `apply`, which also leaves the gradient for later kernels.
   template <int N>
   NGPNET_FN Jet<Sums<N>, parts> put(Rows rows, int first_column, const Jet<Sums<N>, parts>& z,
                                     const Fetched<N>& fetched) {

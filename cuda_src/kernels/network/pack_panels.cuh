@@ -16,13 +16,12 @@ template <class Config> struct PackPanels {
     Config::Layers::for_each([&](auto layer) {
       using Layer = decltype(layer);
       constexpr bool reverses = Layer::reverses;
-      constexpr int rows = reverses ? Layer::depth : Layer::out, columns = reverses ? Layer::in : Layer::depth;
+      constexpr int summed = reverses ? Layer::out : Layer::in, made = reverses ? Layer::in : Layer::out;
       const int index = block_index() - Layer::first_block, first = index * Layer::depth;
-      if (first < 0 || first >= (reverses ? Layer::out : Layer::in)) return;
+      if (first < 0 || first >= summed) return;
       char* const panel = scratch + Layer::panels_at + index * Layer::panel_bytes;
-      stage_weights<Layer, rows, Config::threads>(Matrix<T, columns>{panel}, params, reverses ? first : 0,
-                                                  reverses ? 0 : first);
-      constexpr int used = rows * columns * sizeof(T);
+      stage_piece<Layer, reverses, Layer::depth, made, Config::threads, T>({panel}, params, first, 0);
+      constexpr int used = Layer::depth * made * sizeof(T);
       clear_words<Config::threads>(reinterpret_cast<u32*>(panel + used), (Layer::panel_bytes - used) / 4);
     });
   }

@@ -60,7 +60,7 @@ template <class Config> struct Remade {
 
   // By the whole block, for the columns from `first` on. A barrier must follow.
   template <int Threads, int N> NGPNET_FN void stage(Staged<N>& to, int first) const {
-    stage_weights<Layer, reverses ? K : N, Threads>(to.from(0), params, reverses ? 0 : first, reverses ? first : 0);
+    stage_piece<Layer, reverses, K, N, Threads>(to.from(0), params, 0, first);
     if constexpr (biased) stage_bias<Layer, N, Threads>(to.bias, params, first);
     Engine::publish();
   }

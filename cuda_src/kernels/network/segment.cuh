@@ -7,6 +7,8 @@
 // products, the others keep the multiprocessor busy. Each team sums the weight gradients of its own
 // tiles. The block adds them up at the end, and the join kernel adds the blocks'.
 //
+// One that only goes forward, to a loss, may still sum its last layer's weight gradient: it `Config::sums_last`.
+//
 // A team's shared memory has, at offsets that each `Layer` names, a matrix for each part of: the
 // layer's input, its activation's slope (or the output that tells it), and its output's gradient.
 #pragma once
@@ -95,9 +97,7 @@ template <class Config> struct Segment {
     Tuple<Fetched, n_layers> fetched = {};
 
     NGPNET_FN void run() {
-      const int n = kernel.batch.size(), step = block_count() * teams * Team::rows;
-      int first = (team.index * block_count() + block_index()) * Team::rows;
-      const auto rows_at = [&](int team_first) { return team.rows_at(team_first, n, kernel.backwards); };
+      TeamTiles<Team, Config::threads, Config::streams> tiles = {team, kernel.batch.size(), kernel.backwards};
       // Where there are registers for them, a tile's inputs and its dy or target are loaded a tile ahead.
       Tuple<Stored, n_inputs> next_inputs = {};
       Tuple<Fetched, n_layers> next_fetched = {};
@@ -107,24 +107,19 @@ template <class Config> struct Segment {
         if constexpr (stages_x) next_x.load(kernel.encoder.inputs.x, next);
         if constexpr (Config::fetches_ahead) fetch_all(next, next_fetched);
       };
-      if (first < n) load_ahead(rows_at(first));
+      if (tiles.has_rows()) load_ahead(tiles.rows());
       if constexpr (Config::streams) layers.stage(kernel.params, kernel.panels);
       else if constexpr (!Config::stages_early) layers.stage(kernel.params, kernel.ddparams, exchange());
 
-      // Streaming takes the whole block, so a team without rows goes through the motions while the first has some.
-      const int lead = Config::streams ? team.index * block_count() * Team::rows : 0;
-      for (; first - lead < n; first += step) {
-        rows = rows_at(first);
+      for (; tiles.goes_on(); tiles.advance()) {
+        rows = tiles.rows();
         // The last tile's products may still be reading the team's matrices.
         if constexpr (Config::wants_dparams || Config::sums_last) team.sync();
         else sync_warp();
         if constexpr (Config::encodes) encode(next_x);
         else take_inputs(Config::loads_ahead ? next_inputs : load_inputs(rows));
         fetched = next_fetched;
-        if (first + step < n) {
-          load_ahead(rows_at(first + step));
-          prefetch(rows_at(first + step));
-        }
+        if (tiles.has_rows(1)) load_ahead(tiles.rows(1)), prefetch(tiles.rows(1));
         if constexpr (Config::reverses) this->forward_and_back();
         else this->forward();
       }
@@ -231,8 +226,8 @@ template <class Config> struct Segment {
       if constexpr (!Config::streams) {
         return layers.template forward<L>(a, tangent);
       } else {
-        return {layers.template multiply<L>(a[0], [&](auto panel, auto n_panels) {
-          if constexpr (L > 0) this->template store_share<L - 1, decltype(panel)::value, decltype(n_panels)::value>();
+        return {layers.template multiply<L>(a[0], [&](auto share) {
+          if constexpr (L > 0) this->template store_late<L - 1>(share);
         })};
       }
     }
@@ -251,12 +246,11 @@ template <class Config> struct Segment {
     template <int L>
     static constexpr bool stores_late = Config::streams && Layer<L>::has_boundary && Layer<L>::is_activated;
 
-    template <int L, int Share, int Shares> NGPNET_FN void store_share() {
-      constexpr int runs = Layer<L>::out / 16;
-      constexpr int first = Share * runs / Shares * 16, end = (Share + 1) * runs / Shares * 16;
-      if constexpr (stores_late<L> && end > first) {
-        const auto columns = columns_of<first, end - first>(this->template output<L>()[0]);
-        kernel.exits.template at<L>().boundary.store_values(rows, first, columns);
+    template <int L, class Share> NGPNET_FN void store_late(Share share) {
+      if constexpr (stores_late<L>) {
+        share.of(this->template output<L>()[0], [&](int first, const auto& columns) {
+          kernel.exits.template at<L>().boundary.store_values(rows, first, columns);
+        });
       }
     }
 

@@ -14,6 +14,17 @@
 
 namespace ngpnet {
 
+// Part I of the `Count` into which an operand's columns are cut, in whole runs of 16.
+template <int I, int Count> struct ColumnShare {
+  static constexpr bool is_first = I == 0;
+
+  // Calls take(first column, the columns), if there are any.
+  template <class T, int N, class Take> NGPNET_FN void of(const Operand<T, N>& x, const Take& take) const {
+    constexpr int runs = N / 16, first = I * runs / Count * 16, end = (I + 1) * runs / Count * 16;
+    if constexpr (end > first) take(first, columns_of<first, end - first>(x));
+  }
+};
+
 template <class Config> struct StreamedLayers {
   using Engine = typename Config::Engine;
   using T = typename Engine::Type;
@@ -43,12 +54,12 @@ template <class Config> struct StreamedLayers {
     sync_block();
   }
 
-  // While panel i of the layer's n is multiplied, it calls meanwhile(i, n), both as an Index.
+  // While each panel is multiplied, it calls meanwhile(share) with another `ColumnShare`.
   template <int L, class Meanwhile>
   NGPNET_FN Sums<made<L>> multiply(const Operand<T, summed<L>>& a, const Meanwhile& meanwhile) {
     constexpr u32 count = divide_up(summed<L>, Layer<L>::depth);
     next += count;
-    return product<L>(a, *this, next - count, [&](auto i) { meanwhile(i, Index<count>()); });
+    return product<L>(a, *this, next - count, [&](auto i) { meanwhile(ColumnShare<decltype(i)::value, count>()); });
   }
 
   // No copy may outlive the block.
