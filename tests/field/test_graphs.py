@@ -29,6 +29,13 @@ MANY_READERS = graph(
     *(layer(2, name=str(i), inputs=["trunk", columns("trunk", i, 2 * i + 1)]) for i in range(9)),
     outputs=list("012345678"),
 )
+# The second of three segments writes the gradient of "a" before it has read that of "c".
+_SOURCES = {"a": ["encoding"], "b": "a", "c": "b", "d": "ca", "e": "d", "f": "e", "g": "fc"}
+CROSSED_SKIPS = graph(
+    *(layer(32, "Tanh", name=name, inputs=list(sources)) for name, sources in _SOURCES.items()),
+    *[layer(32, "Tanh")] * 2,
+    layer(2),
+)
 # The emulator takes the radiance field without its grid, whose kernels are slow to compile.
 _PARTS = named("position", 3, FREQUENCY), named("direction", 3, formula("SphericalHarmonics"))
 GRIDLESS = replace(RADIANCE_FIELD, name="gridless", encoding=composite(*_PARTS))
@@ -44,6 +51,11 @@ CASES = (
 @over(MIXED_GRAPH, *CASES)
 def test_first_order(subject):
     subject.check_first_order("large")
+
+
+@over(Case("crossed_skips", 3, None, CROSSED_SKIPS, card="sm_90"))
+def test_no_gradient_is_overwritten_before_it_is_read(subject):
+    subject.check_first_order("small")
 
 
 @over(replace(MIXED_GRAPH, card=None), *CASES)
