@@ -24,7 +24,7 @@ TWO_HEADS = graph(
 )
 CASES = (
     Case("streamed", 3, formula("Frequency", n_frequencies=10), mlp(256, 3), 4, "sm_90"),
-    Case("ragged", 39, None, RAGGED, card="sm_90"),
+    Case("ragged", 39, None, RAGGED, card="sm_86"),
     Case("resident", 3, grid(), mlp(144, 1), 16, "sm_90"),
     Case("two_heads", 3, grid(), TWO_HEADS, card="sm_90", precision="bfloat16"),
 )
