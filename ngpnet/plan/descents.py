@@ -12,7 +12,7 @@ from ngpnet.plan.panels import Ring, plan_packing, rings_for
 from ngpnet.plan.program import Argument, Binding, Blocks
 from ngpnet.plan.saved import OUTPUT_TELLS_SLOPE, PIECEWISE_LINEAR
 from ngpnet.plan.segments import EXCHANGE_BYTES, MOST_LAYERS, MOST_SMOOTH_LAYERS, wants_gradient
-from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
+from ngpnet.plan.source import TYPE_NAMES, make_launch, numbered_types, struct
 from ngpnet.plan.wiring import Run, outputs_of, pieces
 
 Chain = tuple[int, ...]  # of layers, by falling indices
@@ -115,7 +115,7 @@ def plan_descent(builder: Builder, chain: Chain, ends: Sequence[Endpoint]) -> No
         "Engine": builder.engine(teams=THREADS // 128),
         "Param": TYPE_NAMES[builder.spec.param_dtype],
         "Source": "SourceEndpoint",
-        "Layers": f"List<{', '.join(f'Layer{i}' for i in range(len(layers)))}>",
+        "Layers": numbered_types("Layer", len(layers)),
     }
     config = struct(
         "Config",

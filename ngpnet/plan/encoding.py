@@ -24,7 +24,7 @@ from ngpnet.plan.features import (
 from ngpnet.plan.input_maps import describe_maps, inputs_reached, is_affine, is_one_to_one, map_name
 from ngpnet.plan.layers import Endpoint
 from ngpnet.plan.program import Argument, Binding, Blocks
-from ngpnet.plan.source import TYPE_NAMES, Constant, braced, make_launch, struct, table
+from ngpnet.plan.source import TYPE_NAMES, Constant, braced, make_launch, struct, table, type_list
 from ngpnet.plan.wiring import is_bare, padded_width
 
 ROW_THREADS = 128
@@ -47,14 +47,13 @@ def step_name(encoding: Encoding, step: Step) -> str:
 def describe_encoding(builder: Builder, steps: Sequence[Step], *, gathers: bool = False) -> str:
     """Defines `steps`, and `EncodingConfig`."""
     encoding, job = builder.layout.encoding, builder.job
-    names = ", ".join(step_name(encoding, step) for step in steps)
     config = struct(
         "EncodingConfig",
         {
             "Type": builder.type_name,
             "Input": TYPE_NAMES[builder.spec.input_dtype],
             "Param": TYPE_NAMES[builder.spec.param_dtype],
-            "Steps": f"List<{names}>",
+            "Steps": type_list(step_name(encoding, step) for step in steps),
         },
         parts=job.parts,
         has_ddx=job.ddx,

@@ -29,7 +29,7 @@ from ngpnet.plan.saved import (
     saves_layers,
     slope_arrays,
 )
-from ngpnet.plan.source import TYPE_NAMES, Constant, struct
+from ngpnet.plan.source import TYPE_NAMES, Constant, struct, type_list
 from ngpnet.plan.wiring import Piece, lone_identity, operand_width, outputs_of, padded_width, pieces
 from ngpnet.rounding import round_up
 
@@ -107,7 +107,7 @@ def describe_outputs(prefix: str, outputs: Sequence[Output]) -> tuple[str, dict[
         source, first = output.source, output.first_output
         constants = {"column": source.column, "width": source.width, "first_output": first}
         definitions += struct(name, **constants, **activation_constants(output)) + "\n"
-    return definitions, {"Outputs": f"List<{', '.join(names)}>"}
+    return definitions, {"Outputs": type_list(names)}
 
 
 def activation_constants(layer: Layer | Output | None) -> dict[str, Constant]:

@@ -121,7 +121,7 @@ class _Network:
         self.remade_outputs = (
             {0} if remakes_first_output(builder, self.chains, groups[0]) else set()
         )
-        self.summing = summing_sweep(builder, self.chains, groups[0])
+        self.summing = summing_sweep(builder, self.remade_gradients, groups[0])
         self.chain_of = {i: chain for chain in self.chains for i in self._summed_with(chain)}
 
         unstored = self.remade_outputs | ({len(layout.layers) - 2} if self.summing else set())
@@ -268,7 +268,7 @@ class _Network:
         for index in sorted(layers, key=lambda index: (-lifetimes[index][0], index)):
             width = padded_width(self.layout, index)
             for i, owner in enumerate(latest):
-                is_free = self._is_read_before(owner, lifetimes[index][0])
+                is_free = self._is_read_before(owner, lifetimes[owner][1], lifetimes[index][0])
                 if is_free and padded_width(self.layout, owner) == width:
                     arrays[index], latest[i] = arrays[owner], index
                     break
@@ -277,12 +277,11 @@ class _Network:
                 latest.append(index)
         return arrays
 
-    def _is_read_before(self, index: int, writer: int) -> bool:
-        """Whether a layer's gradient has been read by the time that a group writes another.
+    def _is_read_before(self, index: int, reader: int, writer: int) -> bool:
+        """Whether one group has read a layer's gradient by the time that a group writes another.
 
         In a segment, each warp starts with its own rows of the last layer's.
         """
-        reader = self._lifetime(index)[1]
         is_first_read = index not in self.wide and index == self.groups[reader].layers[-1]
         return reader > writer or (reader == writer and is_first_read)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ngpnet.plan.layers import activation_constants, describe_layer
-from ngpnet.plan.source import Constant, struct
+from ngpnet.plan.source import Constant, numbered_types, struct, type_list
 from ngpnet.plan.wiring import Run, padded_width, pieces
 
 Types = dict[str, str]
@@ -22,10 +22,9 @@ class Nodes:
     @property
     def lists(self) -> Types:
         """The members of the config that name what the other two methods define."""
-        counts = {"Input": len(self.run.inputs), "Layer": len(self.run.indices)}
         return {
-            f"{kind}s": f"List<{', '.join(f'{kind}{i}' for i in range(count))}>"
-            for kind, count in counts.items()
+            "Inputs": numbered_types("Input", len(self.run.inputs)),
+            "Layers": numbered_types("Layer", len(self.run.indices)),
         }
 
     def describe_input(self, node: int, types: Types) -> str:
@@ -52,7 +51,7 @@ class Nodes:
             f"Layer{run.number(index)}",
             layer,
             read,
-            {"Pieces": f"List<{', '.join(listed)}>"} | types,
+            {"Pieces": type_list(listed)} | types,
             is_activated=index in self.activated,
             feeds_next=run.feeds_next(index),
             has_boundary=index in self.boundaries,

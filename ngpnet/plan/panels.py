@@ -8,7 +8,7 @@ from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Builder
 from ngpnet.plan.layers import describe_layer, padded
 from ngpnet.plan.program import Argument, Binding, Blocks, Launch
-from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
+from ngpnet.plan.source import TYPE_NAMES, make_launch, numbered_types, struct
 from ngpnet.plan.wiring import pieces
 from ngpnet.rounding import divide_up, floor_power_of_two
 
@@ -87,7 +87,7 @@ def _launch(builder: Builder) -> Launch:
     types = {
         "Type": builder.type_name,
         "Param": TYPE_NAMES[builder.spec.param_dtype],
-        "Layers": f"List<{', '.join(f'Layer{i}' for i in range(len(layers)))}>",
+        "Layers": numbered_types("Layer", len(layers)),
     }
     return make_launch(
         "network/pack_panels",

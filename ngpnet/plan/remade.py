@@ -34,13 +34,14 @@ def remakes_first_output(builder: Builder, chains: list[Chain], first: LayerGrou
     return is_chain and bool(is_fused) and padded(pair.layers[0])[0] <= THIN_INPUTS
 
 
-def summing_sweep(builder: Builder, chains: list[Chain], first: LayerGroup) -> LayerGroup | None:
+def summing_sweep(builder: Builder, remade: set[int], first: LayerGroup) -> LayerGroup | None:
     """The whole way forward as one segment that also sums a thin last layer's weight gradient.
 
     That takes a loss. A backward must have the same bits with `saved`, which leaves no such sweep.
+    `remade` has the `remade_gradients`.
     """
     indices = tuple(range(len(builder.layout.layers)))
-    is_thin = len(indices) - 2 in remade_gradients(builder, chains)
+    is_thin = len(indices) - 2 in remade
     is_wide = goes_layer_by_layer(builder.layout, builder.precision)
     would_spill = builder.limits.architecture > 90
     if builder.job.upstream != "Loss" or not (is_thin and is_wide) or would_spill:

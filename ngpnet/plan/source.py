@@ -34,6 +34,15 @@ def braced(*values: Constant) -> str:
     return "{" + ", ".join(map(literal, values)) + "}"
 
 
+def type_list(names: Iterable[str]) -> str:
+    return f"List<{', '.join(names)}>"
+
+
+def numbered_types(prefix: str, count: int) -> str:
+    """The list of `{prefix}0`, `{prefix}1` and so on."""
+    return type_list(f"{prefix}{i}" for i in range(count))
+
+
 def struct(
     name: str,
     types: Mapping[str, str] | None = None,

@@ -8,7 +8,7 @@ from ngpnet.layout.parts import Layer
 from ngpnet.plan.builder import Builder, constant, prefixed
 from ngpnet.plan.layers import Endpoint, Endpoints, describe_layer, layer_arguments, padded
 from ngpnet.plan.program import Blocks
-from ngpnet.plan.source import TYPE_NAMES, make_launch, struct
+from ngpnet.plan.source import TYPE_NAMES, make_launch, numbered_types, struct
 from ngpnet.plan.wiring import Piece, lone_pieces
 from ngpnet.rounding import divide_up, round_up
 
@@ -135,7 +135,7 @@ def _product(
             ),
             "Type": builder.type_name,
             "Param": TYPE_NAMES[builder.spec.param_dtype],
-            "Terms": f"List<{', '.join(f'Term{i}' for i in range(len(terms)))}>",
+            "Terms": numbered_types("Term", len(terms)),
             "Target": "TargetEndpoint",
         },
         reverses=reverses,
