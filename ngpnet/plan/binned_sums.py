@@ -100,8 +100,12 @@ class Binning:
         return max(self.scatter.grid.n_features, 4)
 
     @property
+    def sum_bytes(self) -> int:
+        return 12 if self.scatter.floating else 8
+
+    @property
     def group_bytes(self) -> int:
-        return self.group_size * (12 if self.scatter.floating else 8)
+        return self.group_size * self.sum_bytes
 
     @property
     def run_bits(self) -> int:
@@ -121,9 +125,13 @@ class Binning:
 
     @property
     def most_sums(self) -> int:
+        """Large slices spare blocks their start, but an optimizer's reads overlap less in them."""
+        builder = self.scatter.builder
         if self.scatter.grid.n_features > 2:
             return WIDE_ENTRY_SUMS
-        return FEW_SUMS if self.entries < VAST_ENTRIES else MANY_SUMS
+        leaves_cache = 3 * MANY_SUMS * self.sum_bytes <= builder.limits.shared_bytes
+        is_large = self.entries >= VAST_ENTRIES or (leaves_cache and not self.scatter.is_updated)
+        return MANY_SUMS if is_large else FEW_SUMS
 
     @property
     def sum_threads(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 
-from ngpnet.plan.builder import Partials
+from ngpnet.plan.builder import Builder, Partials
 from ngpnet.plan.program import Blocks, Launch
 from ngpnet.plan.scatter_source import EXCHANGE_BYTES, VAST_ENTRIES, Scatter
 from ngpnet.plan.source import braced, make_launch, table
@@ -12,6 +12,9 @@ THREADS = 1024
 CURVED_THREADS = 512  # which leaves each the registers for a cell's weights
 # The fewest rows that repay a block for its partial table. A small batch has idle blocks to spend.
 SHARE_ROWS, SMALL_SHARE_ROWS = 4096, 2048
+# Of a block's partial table, against visiting all the rows of a large batch, or of a small one.
+PARTIAL_COST, SMALL_PARTIAL_COST = 0.05, 0.4
+MOST_SHARES_IN_WAVES = 5  # whose blocks do not all run at once
 MEASURED_STRIPES = (8, 2)  # in flight while a block measures its rows: values, or with tangents
 SPARE_SLOTS = 32
 MOST_LISTED = 4096  # faint rows
@@ -56,12 +59,10 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
         places[i], stride = stride, stride + round_up(size, 8) * grid.n_features
 
     owners = len(pieces) * grid.n_features
-    most_shares = _shares(owners, builder.multiprocessors)
+    most_shares = _shares(builder, owners)
     if levels_beside:
-        # Not by the sink: shares set the rounding, and a step's halves must have its bits.
-        is_updated = builder.job.upstream != "Given"
         is_vast = max(level.size for level in grid.levels) >= VAST_ENTRIES
-        cost = HEAVY_BINNED_COST if is_updated or is_vast else BINNED_COST
+        cost = HEAVY_BINNED_COST if scatter.is_updated or is_vast else BINNED_COST
         work = owners + cost * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
     share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS
@@ -120,9 +121,9 @@ def _piece_entries(scatter: Scatter) -> int:
     return (slots - SPARE_SLOTS) // 32 * 32
 
 
-def _shares(owners: int, multiprocessors: int) -> int:
-    """Into how many shares to cut the rows, so that the blocks come in full waves."""
-    if 2 * owners <= multiprocessors:
-        return multiprocessors // owners
-    # Another share must save a tenth of the time to be worth its partial table.
-    return min((1, 2, 3), key=lambda s: divide_up(owners * s, multiprocessors) / s * 1.1**s)
+def _shares(builder: Builder, owners: int) -> int:
+    """Into how many shares to cut the rows, so that the blocks come in few and full waves."""
+    at_once = builder.multiprocessors
+    partial = SMALL_PARTIAL_COST if builder.is_small or builder.is_crowded else PARTIAL_COST
+    counts = range(1, max(at_once // owners, MOST_SHARES_IN_WAVES) + 1)
+    return min(counts, key=lambda n: divide_up(owners * n, at_once) * (1 / n + partial))

@@ -24,6 +24,11 @@ class Scatter:
         return self.builder.spec.precision == "float32"
 
     @property
+    def is_updated(self) -> bool:
+        """Not by the sink: sizes set the rounding, and a step's halves must have its bits."""
+        return self.builder.job.upstream != "Given"
+
+    @property
     def arguments(self) -> Arguments:
         arguments = BATCH | input_arguments(self.builder) | gradient_arguments(self.gradients)
         if self.grid.stochastic:

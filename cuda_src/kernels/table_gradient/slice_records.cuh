@@ -72,14 +72,19 @@ template <class Config> struct SliceRecords {
 
     // The block's threads share the calls of visit(record, its tile's exponent).
     template <class Visit> NGPNET_FN void for_each(const Visit& visit) const {
+      // A fetch under a condition would be awaited where the branches meet, so the last records have a turn apart.
+      Reader ahead = *this;
       NGPNET_ROLLED
-      for (Reader ahead = *this; ahead.first < end;) {
+      while (ahead.first + 32 * together < end) {
         const Reader now = ahead;
-        if ((ahead.first += 32 * together) < end) ahead.fetch();
+        ahead.first += 32 * together;
+        ahead.fetch();
         NGPNET_UNROLL
-        for (int k = 0; k < together; ++k) {
-          if (now.first + 32 * k + lane_index() < end) visit(now.items[k], now.exponents[k]);
-        }
+        for (int k = 0; k < together; ++k) visit(now.items[k], now.exponents[k]);
+      }
+      NGPNET_UNROLL
+      for (int k = 0; k < together; ++k) {
+        if (ahead.first + 32 * k + lane_index() < end) visit(ahead.items[k], ahead.exponents[k]);
       }
     }
 
@@ -99,7 +104,7 @@ template <class Config> struct SliceRecords {
 
  private:
   static constexpr int length_bits = 22;
-  static constexpr u32 per_line = 128 / sizeof(Item), lines_ahead = 3;
+  static constexpr u32 per_line = 128 / sizeof(Item), lines_ahead = 5;
   static_assert(threads * Tiles::room <= 1 << length_bits && threads < 1 << (32 - length_bits));
   static_assert(Config::most_tiles <= 32 * 32);
 
