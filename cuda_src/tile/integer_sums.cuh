@@ -15,6 +15,12 @@ template <int Threads> NGPNET_FN void clear_words(u32* words, int count) {
   for (int i = 4 * thread_index(); i < count; i += 4 * Threads) *reinterpret_cast<Vector<u32, 4>*>(words + i) = {};
 }
 
+// From a multiple of 4 on.
+NGPNET_FN bool any_of_four_words(const u32* first) {
+  const Vector<u32, 4> words = *reinterpret_cast<const Vector<u32, 4>*>(first);
+  return words[0] | words[1] | words[2] | words[3];
+}
+
 // Makes add(slot, values) of add_one(slot, value).
 template <class AddOne> NGPNET_FN auto one_by_one(AddOne add_one) {
   return [=](u32 slot, const auto& values) {
@@ -57,6 +63,8 @@ template <int Threads, int Capacity> struct NarrowSums {
     visit(one_by_one([&](u32 slot, float x) { atomic_add(words + slot, bits_of(x + rounder) - bits_of(rounder)); }));
     sync_block();
   }
+
+  NGPNET_FN bool any_of_four(u32 first) const { return any_of_four_words(words + first); }
 
   // The totals from a multiple of 4 on, whose sums then start anew.
   NGPNET_FN Vector<float, 4> take_four(u32 first) {
@@ -118,6 +126,8 @@ template <int Threads, int Capacity> struct FloatingSums {
   NGPNET_FN Vector<float, 4> four_totals(u32 first) const {
     return {total(first), total(first + 1), total(first + 2), total(first + 3)};
   }
+
+  NGPNET_FN bool any_of_four(u32 first) const { return any_of_four_words(largest + first); }
 
   NGPNET_FN Vector<float, 4> take_four(u32 first) {
     const Vector<float, 4> totals = four_totals(first);

@@ -10,7 +10,7 @@ from ngpnet.plan.source import Constant, make_launch, table
 from ngpnet.rounding import divide_up, floor_power_of_two, round_up
 
 # A run of entries stays together in a slice. A block should have sums for a whole one.
-RUN_BITS, WIDE_RUN_BITS, VAST_RUN_BITS = 9, 8, 7
+LONG_RUN_BITS, RUN_BITS, WIDE_RUN_BITS, VAST_RUN_BITS = 10, 9, 8, 7
 SPLIT_SLOT_BITS = 15  # of a record that splits float16 values
 MOST_SLICE_BITS = 12  # each slice costs every tile two bytes
 BAND = 16  # slices whose ends lie together
@@ -109,9 +109,11 @@ class Binning:
 
     @property
     def run_bits(self) -> int:
-        """Long runs suit memory. Short ones deal the points along a line out to more blocks."""
+        """Long runs suit memory and part fewer pairs. Short ones deal a line to more blocks."""
         if self.entries >= VAST_ENTRIES:
             return VAST_RUN_BITS
+        if self.most_sums == MANY_SUMS:
+            return LONG_RUN_BITS
         return RUN_BITS if self.scatter.grid.n_features <= 4 else WIDE_RUN_BITS
 
     @property
@@ -142,6 +144,13 @@ class Binning:
         has_few_sums = self.most_sums == FEW_SUMS and not self.scatter.floating
         has_optimizer = self.scatter.builder.job.sink.is_optimizer
         return FEW_SUM_THREADS if has_few_sums and has_optimizer else MANY_SUM_THREADS
+
+    @property
+    def records_in_flight(self) -> int:
+        """For each thread. Only a large slice of a table that is not vast has work for four."""
+        if self.record_bytes == 8 and self.most_sums == MANY_SUMS and self.entries < VAST_ENTRIES:
+            return 4
+        return 2 if self.record_bytes <= 16 else 1
 
     @property
     def capacity(self) -> int:
@@ -293,7 +302,7 @@ def _sum(binning: Binning, tiles: Arguments, n_levels: int, beside_previous: boo
         most_groups=most_groups,
         most_tiles=MOST_TILES,
         mixes_levels=binning.mixes_levels,
-        records_in_flight=2 if binning.record_bytes <= 16 else 1,
+        records_in_flight=binning.records_in_flight,
         shared_bytes=shared_bytes,
     )
     blocks = Blocks(

@@ -111,7 +111,7 @@ template <class Config> struct Record {
 
   // Calls visit(slot, order, values) for each corner, where values[f] is feature f ^ order times `factor`.
   // Lanes differ in their order of corners and features, or rows in one cell would queue for one word of shared memory.
-  // A pair has an even slot and an odd one. Even lanes start with the even one, so that they meet no odd lane in a bank.
+  // A pair has an even slot and an odd one. Each lane starts with its own parity, so even and odd lanes share no bank.
   template <class Visit> NGPNET_FN void for_each_corner(float factor, const Visit& visit) const {
     const u32 first = slot(), other = first ^ flipped(), lane = lane_index(), order = lane / 2 % F;
     if (!Config::floating && (words[0] >> (slot_bits + 4) & 1)) factor *= power_of_two(-faint_bits);

@@ -38,9 +38,10 @@ template <class Config> struct SliceRecords {
         start = tile * Tiles::room + earlier, length = tiles.end(level, own, n_tiles, slice) - earlier;
         exponent = tiles.exponents[tile];
       }
+      const u32 n_ahead = length * n_tiles <= most_ahead ? length : 0;
       NGPNET_UNROLL
       for (u32 i = 0; i < lines_ahead * per_line; i += per_line) {
-        if (i < length) prefetch_to_l2(records + start + i);
+        if (i < n_ahead) prefetch_to_l2(records + start + i);
       }
       // One sum counts both the records and the spans.
       const Prefix prefix =
@@ -105,6 +106,8 @@ template <class Config> struct SliceRecords {
  private:
   static constexpr int length_bits = 22;
   static constexpr u32 per_line = 128 / sizeof(Item), lines_ahead = 5;
+  // Longer slices are not fetched ahead: the blocks would push each other's records out of L2 before their use.
+  static constexpr u32 most_ahead = (192 << 10) / sizeof(Item);
   static_assert(threads * Tiles::room <= 1 << length_bits && threads < 1 << (32 - length_bits));
   static_assert(Config::most_tiles <= 32 * 32);
 

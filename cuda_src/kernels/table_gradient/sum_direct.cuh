@@ -186,7 +186,8 @@ template <class Config> struct SumDirect : Scatter<Config> {
         NGPNET_ROLLED
         for (int first = begin + place; first < end; first += step, place += stripe) {
           const Rows<R> rows = load<R>(first);
-          if (R * thread_index() % Base::prefetched_rows == 0 && first + step < end)
+          // Otherwise `measure` has just read them.
+          if (Config::floating && R * thread_index() % Base::prefetched_rows == 0 && first + step < end)
             kernel.prefetch_gradients(first + step, piece.level, feature);
           NGPNET_UNROLL
           for (int r = 0; r < R; ++r) visit(first + r, place + r, rows.points[r], rows.gradients[r], level);
@@ -218,19 +219,33 @@ template <class Config> struct SumDirect : Scatter<Config> {
       return Base::position_fault(cell);
     }
 
-    // Moves the sums to the partial table. Only this thread adds to its entries there, so the order is fixed.
+    // Moves the sums to the partial table.
     NGPNET_FN void flush(float unit) {
+      if (has_stored && is_finite(unit)) add_totals(unit);
+      else store_totals(unit);
+      has_stored = true;
+    }
+
+    NGPNET_FN void store_totals(float unit) const {
       NGPNET_UNROLL_BY(2)
       for (u32 i = 4 * thread_index(); i < piece.n_entries; i += 4 * threads) {
-        const Vector<float, 4> totals = shared().sums.take_four(swizzled(i, Grid::level(piece.level)));
-        if (!has_stored) {
-          *reinterpret_cast<Vector<float, 4>*>(to + i) = {unit * totals[0], unit * totals[1], unit * totals[2],
-                                                          unit * totals[3]};
-        } else if (totals[0] != 0.f || totals[1] != 0.f || totals[2] != 0.f || totals[3] != 0.f || !is_finite(unit)) {
-          for (int k = 0; k < 4; ++k) atomic_add(to + i + k, unit * totals[k]);
+        Vector<float, 4> totals = shared().sums.take_four(swizzled(i, Grid::level(piece.level)));
+        for (int k = 0; k < 4; ++k) totals[k] *= unit;
+        *reinterpret_cast<Vector<float, 4>*>(to + i) = totals;
+      }
+    }
+
+    // Faint rows reach few entries. Only this thread adds to its own, so the order is fixed.
+    NGPNET_FN void add_totals(float unit) const {
+      NGPNET_UNROLL_BY(Config::floating ? 1 : 8)
+      for (u32 i = 4 * thread_index(); i < piece.n_entries; i += 4 * threads) {
+        const u32 slot = swizzled(i, Grid::level(piece.level));
+        if (!shared().sums.any_of_four(slot)) continue;
+        const Vector<float, 4> totals = shared().sums.take_four(slot);
+        for (int k = 0; k < 4; ++k) {
+          if (totals[k] != 0.f) atomic_add(to + i + k, unit * totals[k]);
         }
       }
-      has_stored = true;
     }
   };
 };
