@@ -12,6 +12,7 @@ THREADS = 1024
 CURVED_THREADS = 512  # which leaves each the registers for a cell's weights
 # The fewest rows that repay a block for its partial table. A small batch has idle blocks to spend.
 SHARE_ROWS, SMALL_SHARE_ROWS = 4096, 2048
+BESIDE_SHARE_ROWS = 16384  # beside binned sums, which take that long anyway and want the room
 # Of a block's partial table, against visiting all the rows of a large batch, or of a small one.
 PARTIAL_COST, SMALL_PARTIAL_COST = 0.05, 0.4
 MOST_SHARES_IN_WAVES = 5  # whose blocks do not all run at once
@@ -60,12 +61,13 @@ def direct_sums(scatter: Scatter, levels: list[int], *, levels_beside: float = 0
 
     owners = len(pieces) * grid.n_features
     most_shares = _shares(builder, owners)
+    share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS
     if levels_beside:
         is_vast = max(level.size for level in grid.levels) >= VAST_ENTRIES
         cost = HEAVY_BINNED_COST if scatter.is_updated or is_vast else BINNED_COST
         work = owners + cost * levels_beside * grid.n_features
         most_shares = min(most_shares, math.ceil(builder.multiprocessors / work))
-    share_rows = SMALL_SHARE_ROWS if builder.is_small else SHARE_ROWS
+        share_rows = BESIDE_SHARE_ROWS
     shares = Blocks(per_group=1, group_rows=share_rows, most=most_shares)
     partials = builder.scratch.floats(most_shares * stride)
     for i, place in places.items():
