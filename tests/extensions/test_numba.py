@@ -20,6 +20,12 @@ extern "C" __device__ int distance(float* y, const float* params, float x0, floa
 """
 
 
+@pytest.fixture(autouse=True)
+def row_stack(monkeypatch):
+    """Some releases of numba-cuda ask for this alias, which NumPy 2.5 has dropped."""
+    monkeypatch.setattr(np, "row_stack", np.vstack, raising=False)
+
+
 def evaluator(field):
     source = cuda.CUSource(field.device_source("Sdf") + WRAPPER)
     signature = "float32(uint64, float32, float32, float32)"
