@@ -167,7 +167,7 @@ cdef class GpuProgram(Program):
             raise ValueError("plans run on a GPU, not on the CPU")
         kernels = self.kernels_of[index]
         self.device.load(kernels)
-        cdef bint may_start_early = self.device.limits.architecture >= 90 and is_on("EARLY_START")
+        cdef bint may_start_early = self.device.limits.may_start_early and is_on("EARLY_START")
         cdef bint may_replay = self.device.context.driver.graph_launch != NULL and is_on("REPLAY")
         schedule.may_replay = may_replay and len(kernels) > 1
         for i, kernel in enumerate(kernels):

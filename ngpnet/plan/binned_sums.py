@@ -45,6 +45,10 @@ class Binning:
         return max(self.scatter.grid.levels[i].size for i in self.levels)
 
     @property
+    def is_vast(self) -> bool:
+        return self.entries >= VAST_ENTRIES
+
+    @property
     def corners(self) -> int:
         grid = self.scatter.grid
         return 1 if grid.interpolation == "Nearest" else 1 << grid.n_inputs
@@ -110,9 +114,9 @@ class Binning:
     @property
     def run_bits(self) -> int:
         """Long runs suit memory and part fewer pairs. Short ones deal a line to more blocks."""
-        if self.entries >= VAST_ENTRIES:
+        if self.is_vast:
             return VAST_RUN_BITS
-        if self.most_sums == MANY_SUMS:
+        if self.has_busy_slices:
             return LONG_RUN_BITS
         return RUN_BITS if self.scatter.grid.n_features <= 4 else WIDE_RUN_BITS
 
@@ -123,7 +127,7 @@ class Binning:
         Elsewhere it pays more to start with the coarse levels, whose slices may be crowded.
         """
         is_written = not self.scatter.builder.job.sink.is_optimizer
-        return is_written and self.entries >= VAST_ENTRIES and self.scatter.grid.n_features > 4
+        return is_written and self.is_vast and self.scatter.grid.n_features > 4
 
     @property
     def most_sums(self) -> int:
@@ -132,8 +136,13 @@ class Binning:
         if self.scatter.grid.n_features > 2:
             return WIDE_ENTRY_SUMS
         leaves_cache = 3 * MANY_SUMS * self.sum_bytes <= builder.limits.shared_bytes
-        is_large = self.entries >= VAST_ENTRIES or (leaves_cache and not self.scatter.is_updated)
+        is_large = self.is_vast or (leaves_cache and not self.scatter.is_updated)
         return MANY_SUMS if is_large else FEW_SUMS
+
+    @property
+    def has_busy_slices(self) -> bool:
+        """Whether they are large, and a batch touches much of each."""
+        return self.most_sums == MANY_SUMS and not self.is_vast
 
     @property
     def sum_threads(self) -> int:
@@ -147,8 +156,8 @@ class Binning:
 
     @property
     def records_in_flight(self) -> int:
-        """For each thread. Only a large slice of a table that is not vast has work for four."""
-        if self.record_bytes == 8 and self.most_sums == MANY_SUMS and self.entries < VAST_ENTRIES:
+        """For each thread. Only a busy slice has work for four."""
+        if self.record_bytes == 8 and self.has_busy_slices:
             return 4
         return 2 if self.record_bytes <= 16 else 1
 

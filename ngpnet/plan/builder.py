@@ -272,11 +272,6 @@ class Builder:
         return self.limits.architecture == 90
 
     @property
-    def may_start_early(self) -> bool:
-        """Whether a kernel's blocks may start while its predecessor runs."""
-        return self.limits.architecture >= 90
-
-    @property
     def may_share_card(self) -> bool:
         """Whether two launches can run side by side; see `make_launch`."""
         return self.limits.architecture == 90 and not self.is_small

@@ -54,7 +54,7 @@ def plan_join(builder: Builder, *, beside_previous: bool) -> None:
             shared_bytes=128,
             blocks_per_multiprocessor=BLOCKS_PER_MULTIPROCESSOR,
             beside_previous=beside_previous,
-            prepares=sink.is_optimizer and builder.may_start_early and not beside_previous,
+            prepares=sink.is_optimizer and builder.limits.may_start_early and not beside_previous,
             one_field=sink.is_optimizer,
         )
     )

@@ -14,6 +14,11 @@ class DeviceLimits:
     l2_bytes: int
     chunk_rows: int = 2**20  # the longest chunk that a plan may choose
 
+    @property
+    def may_start_early(self) -> bool:
+        """Whether a kernel's blocks may start while its predecessor runs."""
+        return self.architecture >= 90
+
 
 @dataclass(frozen=True)
 class FieldSpec:

@@ -322,7 +322,8 @@ def plan_segment(
     head_widths = {padded_width(run.layout, index) for index in run.indices if index in heads}
     may_fetch_ahead = mode.reverses or (bool(ring) and builder.has_wgmma)
     # One that encodes mostly begins its pass, where it must wait, and then loads x meanwhile.
-    stages_early = builder.may_start_early and not (mode.encodes or ring or builder.job.ddparams)
+    stages_late = mode.encodes or bool(ring) or builder.job.ddparams
+    stages_early = builder.limits.may_start_early and not stages_late
     if stages_early:
         arguments["begins_pass"] = constant(not builder.launches)
     config = struct(
