@@ -36,7 +36,7 @@ template <class Grid, class T, class P, int Pieces, int Threads> struct StagedTa
   }
 
   static NGPNET_FN void load(u32 entry, const Level& level, float (&features)[F]) {
-    load_run<true>(table() + swizzled(entry * F, level), features);
+    load_run<true>(table() + u64(swizzled<F>(entry, level)) * F, features);
   }
 
  private:
@@ -44,9 +44,10 @@ template <class Grid, class T, class P, int Pieces, int Threads> struct StagedTa
   static constexpr int read = greatest<int>(16 / sizeof(P), Grid::n_features), kept = read / Pieces;
 
   // A dense level's strides can put a whole face of the cube into one bank, so each row of banks is shuffled by runs.
-  static NGPNET_FN u32 swizzled(u32 i, const Level& level) {
+  // `i` and the result count in units of `Unit` features.
+  template <int Unit = 1> static NGPNET_FN u32 swizzled(u32 i, const Level& level) {
     constexpr u32 row = 128 / sizeof(T), run = greatest<u32>(kept, 16 / sizeof(T));
-    return D < 3 || level.hashed ? i : i ^ (i / (row / run) & (row - run));
+    return D < 3 || level.hashed ? i : i ^ (i / (row / run) & (row - run) / Unit);
   }
 
   static NGPNET_FN T* table() { return reinterpret_cast<T*>(shared_memory()); }

@@ -57,7 +57,7 @@ template <class P, int Parts, bool HasTangent> struct Tables {
     constexpr int D = Grid::n_inputs, F = Grid::n_features;
     const Cell<D, S> cell = locate<Grid>(point, level);
     const auto read = [&](int corner, S(&entry)[F]) {
-      load<T, Aligned>(level.offset + corner_entry(level, Grid::hash, cell.origin, corner) * F, entry);
+      load<T, Aligned>(level.offset + u64(corner_entry(level, Grid::hash, cell.origin, corner)) * F, entry);
     };
     if constexpr (Grid::interpolation == Interpolation::Nearest) {
       return interpolate<F, D>(cell, read);
@@ -81,14 +81,15 @@ template <class P, int Parts, bool HasTangent> struct Tables {
                                                        int first) const {
     const Cell<Grid::n_inputs, S> cell = locate<Grid>(point, level);
     const auto read = [&](int corner, S(&run)[N]) {
-      const u32 entry = corner_entry(level, Grid::hash, cell.origin, corner);
+      const u64 entry = corner_entry(level, Grid::hash, cell.origin, corner);
       load<T, Aligned>(level.offset + entry * Grid::n_features + first, run);
     };
     return interpolate<N, Grid::interpolation == Interpolation::Nearest ? Grid::n_inputs : 0>(cell, read);
   }
 
  private:
-  template <class T, bool Aligned, int N> NGPNET_FN void load(u32 first, S (&run)[N]) const {
+  // `first` has 64 bits and cannot wrap, so the level's offset need not be added anew for each corner.
+  template <class T, bool Aligned, int N> NGPNET_FN void load(u64 first, S (&run)[N]) const {
     float value[N], tangent[N] = {};
     load_run<Aligned>(params + first, value);
     if constexpr (HasTangent) load_run<Aligned>(ddparams + first, tangent);
