@@ -1,12 +1,21 @@
 """Fits a run of layers into one segment's registers and shared memory, and plans its launch."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, product
 
 from ngpnet.config.graphs import ENCODING
 from ngpnet.layout.parts import Layer
-from ngpnet.plan.builder import CROWDED_ROWS, REGISTERS, Arguments, Builder, constant, prefixed
+from ngpnet.plan.builder import (
+    CROWDED_ROWS,
+    REGISTERS,
+    RESERVED_BYTES,
+    Arguments,
+    Builder,
+    constant,
+    prefixed,
+)
 from ngpnet.plan.layers import (
     Endpoints,
     layer_arguments,
@@ -35,6 +44,8 @@ MOST_SUMMING_TEAMS = 3  # on the way forward, where a ring may have most of the 
 THIN_COLUMNS = 64 + 16  # of a team's rows, for that sum
 MOST_INPUTS = 4
 MOST_STAGED_DIMS = 4  # of an x that is loaded a tile ahead; without wgmma, that can spill
+# sm_90 sets aside the least of these that will do as shared memory, and the rest is L1.
+CARVE_OUTS_KIB = (8, 16, 32, 64, 100, 132, 164, 196, 228)
 # A gradient or tangent keeps one scale through a segment, and each layer may shrink or grow it.
 # These limits also bound the time to compile.
 MOST_LAYERS = 6
@@ -66,6 +77,13 @@ class Places:
     def with_x(self, rows: int) -> "Places":
         size = self.team_bytes + rows * 4 * MOST_STAGED_DIMS
         return replace(self, x_at=self.team_bytes, team_bytes=size)
+
+    def end(self, teams: int) -> int:
+        return self.teams_at + teams * self.team_bytes
+
+    def carve_out(self, teams: int) -> int:
+        """An index in `CARVE_OUTS_KIB`."""
+        return bisect_left(CARVE_OUTS_KIB, (self.end(teams) + RESERVED_BYTES) / 1024)
 
 
 @dataclass(frozen=True)
@@ -146,8 +164,8 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     registers += input_registers if loads_ahead else 0
     if registers > MOST_REGISTERS + SPILLED_REGISTERS:
         return None
+    reads_grids = mode.encodes and not mode.reverses and bool(run.layout.encoding.grids)
     if not builder.has_wgmma:
-        reads_grids = mode.encodes and not mode.reverses and bool(run.layout.encoding.grids)
         registers += WEIGHT_REGISTERS + GRID_REGISTERS * reads_grids
     registers = min(registers, MOST_REGISTERS)
 
@@ -161,10 +179,14 @@ def fit_segment(builder: Builder, indices: tuple[int, ...], mode: Mode) -> Segme
     )
     for ring in [None, *(rings_for(layers, EXCHANGE_BYTES) if may_stream else [])]:
         plain = _place(builder, run, mode, 16 * team_warps, ring)
-        choices = [plain.with_x(16 * team_warps)] * may_stage + [plain]
+        staged = plain.with_x(16 * team_warps)
+        # Many rows gain more from L1 for their tables than from loading x ahead.
+        shrinks_cache = staged.carve_out(most_teams) > plain.carve_out(most_teams)
+        spares_cache = shrinks_cache and reads_grids and not builder.is_small
+        choices = [staged, plain] if may_stage and not spares_cache else [plain]
         for teams, places in product(range(most_teams, 1 if ring else 0, -1), choices):
             handover = EXCHANGE_BYTES + (teams - 1) * threads * sums * 4
-            size = max(places.teams_at + teams * places.team_bytes, handover)
+            size = max(places.end(teams), handover)
             if size <= builder.limits.shared_bytes:
                 return SegmentShape(team_warps, teams, whole, loads_ahead, ring, places, size)
     return None

@@ -53,6 +53,7 @@ def test_grids(subject, size):
     Case("257_side_by_side", 131, None, mlp(256, 1, "Softplus", bias=True), 257, "sm_90"),
     Case("130_by_inputs", 3, None, mlp(200, 1, bias=True), 130, "sm_86", precision="bfloat16"),
     Case("staged_x", 3, {"otype": "OneBlob"}, mlp(64, 2), 3, "sm_90", input_dtype="float16"),
+    Case("no_room_to_stage_x", 3, grid(5, 2, 17, 16, 1.68), mlp(16, 1), 1, "sm_90"),
     Case("128x5", 2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5), 3),
 )
 def test_networks(subject, size):

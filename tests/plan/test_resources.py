@@ -92,3 +92,13 @@ def test_segments_write_gradients_in_place_so_that_a_million_rows_are_one_chunk(
     layout = build_layout(parse_field(2, 3, formula("OneBlob", n_bins=64), mlp(128, 5)))
     spec = FieldSpec(layout, "float16", "float32", "float32")
     assert plan_pass(spec, CARDS["sm_90"], Pass("backward", dparams=True)).large.chunk_rows == 2**20
+
+
+@pytest.mark.parametrize(("width", "stages_x"), [(16, False), (32, False), (128, True)])
+def test_staging_x_takes_no_cache_from_a_large_batchs_tables(width, stages_x):
+    config = parse_field(3, 1, grid(5, 2, 19, 64, 1.68), mlp(width, 1))
+    spec = FieldSpec(build_layout(config), "float16", "float32", "float32")
+    plan = plan_pass(spec, CARDS["sm_90"], Pass("forward"))
+    (large,), (small,) = plan.large.launches, plan.small.launches
+    assert ("x_at = -1" not in large.kernel.source) == stages_x
+    assert "x_at = -1" not in small.kernel.source
